@@ -1,0 +1,177 @@
+// libturboquant: a key-value cache for attention, packed into 2 to 4 bits per value.
+//
+// One tq_cache serves one attention layer. A step is: claim cells, write their keys and values, attend, observe, seal.
+// The library starts no threads, prints nothing and keeps no global state. Calls on one object must not overlap, except
+// where a function says so.
+#ifndef TURBOQUANT_H
+#define TURBOQUANT_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define TQ_API __attribute__((visibility("default")))
+
+#define TQ_MAX_HEAD_SIZE 768   // head sizes are multiples of 16 up to this
+#define TQ_MAX_HEADS 1024      // of keys, and of queries
+#define TQ_MAX_CELLS (1 << 24) // in one cache
+#define TQ_MAX_BATCH 32768     // cells claimed between two seals
+
+typedef enum {
+    TQ_OK,
+    TQ_ERROR_ARGUMENT,
+    TQ_ERROR_SHAPE,
+    TQ_ERROR_LIMIT,
+    TQ_ERROR_MEMORY,
+    TQ_ERROR_ENGINE,
+} tq_status;
+
+typedef enum { TQ_TURBO2, TQ_TURBO2_5, TQ_TURBO3, TQ_TURBO3_5, TQ_TURBO4, TQ_Q8_0, TQ_F16, TQ_TYPE_COUNT } tq_type;
+
+typedef enum { TQ_KEYS, TQ_VALUES } tq_side;
+
+typedef uint16_t tq_half; // IEEE binary16
+
+TQ_API const char *tq_version(void);
+TQ_API const char *tq_status_text(tq_status status);
+TQ_API const char *tq_type_name(tq_type type);
+TQ_API bool tq_type_is_turbo(tq_type type);
+
+// Accepts any letter case, and "turbo3_0" for "turbo3".
+TQ_API tq_status tq_type_parse(const char *name, tq_type *type);
+
+// The engines that this machine can run, fastest first; NULL past the last.
+TQ_API const char *tq_engine_name(int index);
+
+// The engine that `name` selects here, or NULL if there is none. NULL, "" and "cpu" select the fastest.
+TQ_API const char *tq_engine_resolve(const char *name);
+
+// ---- The cache ----
+
+// Which channels of a key RoPE turns together. Knowing it improves quality.
+typedef struct {
+    int size;    // channels that turn; 0 for none
+    int offset;  // the first of them
+    bool halves; // channel i pairs with i + size / 2 (NeoX), not with its neighbour
+} tq_rope;
+
+typedef struct {
+    tq_type key_type;
+    tq_type value_type;
+    int cells;
+    int heads;
+    int key_size;
+    int value_size;
+    bool values_in_keys; // MLA: a value is the start of its key, and only keys are written
+    tq_rope rope;
+    bool dense_values;  // never skip values whose attention weight is negligible
+    const char *engine; // as for tq_engine_resolve
+} tq_config;
+
+typedef struct tq_cache tq_cache;
+
+// Every byte that the cache holds when one sequence fills it.
+TQ_API tq_status tq_cache_size(const tq_config *config, size_t *bytes);
+
+// Memory is committed as cells are written. A cell that was never written holds zeros.
+TQ_API tq_status tq_cache_create(const tq_config *config, tq_cache **cache);
+TQ_API void tq_cache_destroy(tq_cache *cache);
+TQ_API void tq_cache_clear(tq_cache *cache);
+
+// Drops what `cells` held and makes room for new tokens, given oldest first.
+TQ_API tq_status tq_cache_claim(tq_cache *cache, const int32_t *cells, int count);
+
+// Stores one side of a claimed cell. `row` holds every head. Threads may write different cells at the same time.
+TQ_API tq_status tq_cache_write(tq_cache *cache, tq_side side, int32_t cell, const float *row);
+
+// How keys change with their position. It is the same in every shift of one cache.
+typedef struct {
+    tq_rope rope;
+    const float *frequencies; // the angle per position of each pair
+    const float *gains;       // the factor that each channel of a key got after RoPE, or NULL
+} tq_positions;
+
+// Moves cells to other positions without coding them again. `moves` has an entry for every cell.
+TQ_API tq_status tq_cache_shift(tq_cache *cache, const int32_t *moves, const tq_positions *positions);
+
+// Rows as plain f16, each holding every head. Their lowest mantissa bits let tq_cache_import find the same codes again,
+// in any cells. Import the keys of a range before its values.
+TQ_API tq_status tq_cache_export(tq_cache *cache, tq_side side, int32_t first_cell, int count, tq_half *rows);
+TQ_API tq_status tq_cache_import(tq_cache *cache, tq_side side, int32_t first_cell, int count, const tq_half *rows);
+
+// ---- Work shared among threads ----
+
+// Scratch memory for one team of threads. It does not grow with the context, and serves any number of caches in turn.
+typedef struct tq_workspace tq_workspace;
+
+TQ_API tq_status tq_workspace_create(int max_workers, tq_workspace **workspace);
+TQ_API void tq_workspace_destroy(tq_workspace *workspace);
+
+// A function that takes a worker is called once for each index below `count`, at the same time or one after another.
+// Its result is complete when all those calls have returned.
+typedef struct {
+    tq_workspace *workspace;
+    int index;
+    int count;
+} tq_worker;
+
+// ---- Masks ----
+
+// Which cells each token sees. Tokens come in slices of equal length, and each slice has its own columns.
+typedef struct {
+    int slices;
+    int tokens; // in each slice
+    int columns;
+    const tq_half *values; // added to the scores: 0 or a bias to see a column, -infinity to hide it; NULL sees all
+    size_t token_stride;   // in elements of `values`
+    size_t slice_stride;
+    const int32_t *cells; // [slices][columns], ascending, then -1 as padding; NULL for consecutive cells:
+    int32_t first_cell;   //   column 0 of slice s is cell first_cell + s * slice_cells
+    int32_t slice_cells;
+} tq_mask_source;
+
+// A mask in the form that kernels read. One serves every layer of a step.
+typedef struct tq_mask tq_mask;
+
+TQ_API tq_status tq_mask_create(tq_mask **mask);
+TQ_API void tq_mask_destroy(tq_mask *mask);
+
+// Call tq_mask_begin once, then tq_mask_load on each worker. The source's arrays must outlive the mask's use.
+TQ_API tq_status tq_mask_begin(tq_mask *mask, const tq_mask_source *source);
+TQ_API void tq_mask_load(tq_mask *mask, tq_worker worker);
+
+// ---- Attention ----
+
+typedef struct {
+    const tq_mask *mask;
+    const float *queries;
+    int heads;          // a multiple of the cache's
+    size_t head_stride; // in floats
+    size_t token_stride;
+    size_t slice_stride;
+    float scale;
+    float softcap;      // 0 for none
+    float alibi_bias;   // the largest ALiBi bias; 0 for none
+    const float *sinks; // one score per head, or NULL
+    float *output;      // [slices][tokens][heads][value_size]
+} tq_attention;
+
+// Every worker gets the same status.
+TQ_API tq_status tq_attend(const tq_cache *cache, const tq_attention *attention, tq_worker worker);
+
+// Learns from the mask which sequence each new cell belongs to, and from the queries which channels matter. Then picks
+// the cells that leave the precise window. `attention` is NULL for a step that only wrote.
+TQ_API tq_status tq_cache_observe(tq_cache *cache, const tq_attention *attention);
+
+// Packs the cells that tq_cache_observe picked.
+TQ_API tq_status tq_cache_seal(tq_cache *cache, tq_worker worker);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

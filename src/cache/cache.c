@@ -1,0 +1,157 @@
+// A cache's life, and the way new rows enter it.
+#include "cache/frames.h"
+#include "cache/lineage.h"
+#include "cache/rows.h"
+#include "cache/window.h"
+#include "system/pages.h"
+
+#include <stdlib.h>
+
+// The pool of frames holds this many times the usual count: room for scattered cells, and for exported rows to return.
+enum { FRAME_POOL_FACTOR = 8, LEAST_FRAMES = 128 };
+
+typedef struct {
+    void **start;
+    size_t bytes;
+    bool fills; // a full cache uses all of it
+} region;
+
+enum { REGIONS = 12 };
+
+static void list_regions(tq_cache *cache, region regions[REGIONS]) {
+    const tq_layout *layout = &cache->layout;
+    const size_t tiles = (size_t)layout->heads * (size_t)layout->tiles;
+    const size_t slots = (size_t)tq_window_capacity(cache);
+    const size_t frames = (size_t)cache->frame_capacity;
+    const size_t bases = (size_t)tq_basis_capacity(cache);
+    const region list[REGIONS] = {
+        {(void **)&cache->tiles[TQ_KEYS], tiles * layout->keys.tile_bytes, true},
+        {(void **)&cache->tiles[TQ_VALUES], tiles * layout->values.tile_bytes, true},
+        {(void **)&cache->tags, (size_t)layout->tiles * TQ_TILE * sizeof(tq_tag), true},
+        {(void **)&cache->slots, slots * sizeof(tq_slot), false},
+        {(void **)&cache->slot_rows, slots * layout->slot_bytes, false},
+        {(void **)&cache->lineages, TQ_MAX_LINEAGES * sizeof(tq_lineage), false},
+        {(void **)&cache->statistics, TQ_MAX_LINEAGES * tq_lineage_bytes(layout), false},
+        {(void **)&cache->means, tq_lineage_bytes(layout) / 2, false},
+        {(void **)&cache->frames, frames * sizeof(tq_frame), false},
+        {(void **)&cache->frame_data, frames * layout->frame_bytes, false},
+        {(void **)&cache->bases, bases * sizeof(tq_basis_use), false},
+        {(void **)&cache->basis_data, bases * layout->basis_bytes, false},
+    };
+    memcpy(regions, list, sizeof list);
+}
+
+tq_status tq_cache_create(const tq_config *config, tq_cache **cache) {
+    tq_layout layout;
+    const tq_status status = cache ? tq_layout_plan(config, &layout) : TQ_ERROR_ARGUMENT;
+    if (status != TQ_OK) {
+        return status;
+    }
+    const tq_engine *engine = tq_engine_find(config->engine);
+    tq_cache *made = engine ? malloc(sizeof *made) : NULL;
+    if (!made) {
+        return engine ? TQ_ERROR_MEMORY : TQ_ERROR_ENGINE;
+    }
+    *made = (tq_cache){
+        .layout = layout,
+        .engine = engine,
+        .dense_values = config->dense_values,
+        .oldest = TQ_NONE,
+        .newest = TQ_NONE,
+        .frame_capacity = TQ_CLAMP(FRAME_POOL_FACTOR * layout.frames, LEAST_FRAMES, TQ_TAG_SLOT),
+        .frame_end = 1,
+        .frame_search = 1,
+        .import_lineage = TQ_NONE,
+    };
+    region regions[REGIONS];
+    list_regions(made, regions);
+    for (int i = 0; i < REGIONS; i++) {
+        *regions[i].start = regions[i].fills ? tq_pages_allocate(regions[i].bytes) : tq_pages_reserve(regions[i].bytes);
+        if (!*regions[i].start) {
+            tq_cache_destroy(made);
+            return TQ_ERROR_MEMORY;
+        }
+    }
+    *cache = made;
+    return TQ_OK;
+}
+
+void tq_cache_destroy(tq_cache *cache) {
+    if (!cache) {
+        return;
+    }
+    region regions[REGIONS];
+    list_regions(cache, regions);
+    for (int i = 0; i < REGIONS; i++) {
+        tq_pages_free(*regions[i].start, regions[i].bytes);
+    }
+    free(cache->frequencies);
+    free(cache);
+}
+
+void tq_cache_clear(tq_cache *cache) {
+    if (!cache) {
+        return;
+    }
+    for (int cell = cache->layout.cells - 1; cell >= 0; cell--) {
+        if (cache->tags[cell] != TQ_TAG_EMPTY) {
+            tq_cell_retag(cache, cell, TQ_TAG_EMPTY);
+        }
+    }
+    tq_window_trim(cache);
+    tq_lineages_clear(cache);
+    region regions[REGIONS];
+    list_regions(cache, regions);
+    for (int i = 0; i < REGIONS; i++) {
+        if (regions[i].fills) {
+            tq_pages_discard(*regions[i].start, regions[i].bytes);
+        }
+    }
+}
+
+tq_status tq_cache_claim(tq_cache *cache, const int32_t *cells, int count) {
+    if (!cache || !cells || count < 0) {
+        return TQ_ERROR_ARGUMENT;
+    }
+    if (count > TQ_MAX_BATCH) {
+        return TQ_ERROR_LIMIT;
+    }
+    int new_slots = 0;
+    for (int i = 0; i < count; i++) {
+        if (cells[i] < 0 || cells[i] >= cache->layout.cells) {
+            return TQ_ERROR_ARGUMENT;
+        }
+        new_slots += !tq_tag_is_slot(cache->tags[cells[i]]);
+    }
+    if (!tq_window_has_room(cache, new_slots)) {
+        return TQ_ERROR_LIMIT;
+    }
+    tq_window_cancel_seal(cache);
+    for (int i = 0; i < count; i++) {
+        // The slot may have been another sequence's, and a side that is never written must read as zeros.
+        memset(tq_slot_row(cache, TQ_KEYS, 0, tq_window_add(cache, cells[i])), 0, cache->layout.slot_bytes);
+    }
+    cache->clock += count;
+    return TQ_OK;
+}
+
+tq_status tq_cache_write(tq_cache *cache, tq_side side, int32_t cell, const float *row) {
+    if (!cache || !row || cell < 0 || cell >= cache->layout.cells || !tq_tag_is_slot(cache->tags[cell]) ||
+        !tq_is_given_side(cache, side)) {
+        return TQ_ERROR_ARGUMENT;
+    }
+    const int slot = cache->tags[cell] - TQ_TAG_SLOT;
+    if (cache->slots[slot].lineage != TQ_NONE) {
+        return TQ_ERROR_ARGUMENT;
+    }
+    for (tq_side stored = TQ_KEYS; stored <= TQ_VALUES; stored++) {
+        const tq_row_part part = tq_row_part_of(cache, side, stored);
+        for (int head = 0; part.size > 0 && head < cache->layout.heads; head++) {
+            float channels[TQ_MAX_HEAD_SIZE];
+            memcpy(channels, row + (size_t)head * part.head_stride + part.offset, (size_t)part.size * sizeof *row);
+            tq_row_rotate(cache, stored, channels);
+            tq_row_store(cache, stored, channels, tq_slot_row(cache, stored, head, slot));
+        }
+    }
+    return TQ_OK;
+}

@@ -1,0 +1,117 @@
+// What an engine does for the cache: arithmetic on its layout, and no policy.
+#pragma once
+
+#include "cache/cache.h"
+
+enum {
+    TQ_TASK_ROWS = 64,  // queries that share one unpacking of a tile
+    TQ_CODE_BATCH = 16, // cells that are coded together
+    TQ_SCRATCH_BYTES = 1 << 20,
+};
+
+// Attention of some queries of one slice and one cache head over some of the cells. A query is a row: the heads that
+// share the cache head, token after token.
+typedef struct {
+    const tq_cache *cache;
+    const tq_attention *attention;
+    int slice;
+    int head;
+    int first_row;
+    int rows;
+    int first_tile;
+    int end_tile;
+    bool window; // whether the window's slots belong to this task
+} tq_task;
+
+// A softmax in progress, per row: the largest score, the sum of e^(score - largest), and the values summed with those
+// weights. Values stay as they are stored, which is rotated unless they are f16.
+typedef struct {
+    float *largest;
+    float *total;
+    float *sums; // [row][value size]
+} tq_softmax;
+
+#define TQ_NO_SCORE (-1e30F) // the largest score of a row that has seen nothing
+
+// Up to TQ_CODE_BATCH cells of one head, with a row of floats for each. Keys share a frame.
+typedef struct {
+    int head;
+    int frame;
+    int count;
+    int32_t cells[TQ_CODE_BATCH];
+    float *rows; // [count][size]; values are rotated
+    // NULL, or the scales that the rows were decoded from: per cell, a key's nibbles or a value's scale byte.
+    const uint8_t (*known_scales)[1 + TQ_MAX_BANDS];
+} tq_code_batch;
+
+struct tq_engine {
+    const char *name;
+
+    // `scratch` is TQ_SCRATCH_BYTES, aligned to 64.
+    void (*attend)(const tq_task *task, tq_softmax result, void *scratch);
+
+    // Codes a side whose tiles are not rows. Overwrites the batch's rows.
+    void (*encode)(const tq_cache *cache, tq_side side, const tq_code_batch *batch);
+
+    // The reverse, for `count` cells from `first_cell` on that share a tile and, for keys, a frame. Keys come out as
+    // they were coded, before any shift.
+    void (*decode)(const tq_cache *cache, tq_side side, int head, int first_cell, int count, float *rows);
+
+    void (*widen)(const tq_half *halves, float *row, int size);
+    void (*narrow)(const float *row, tq_half *halves, int size);
+    void (*load_bytes)(const uint8_t *stored, float *row, int size);
+    void (*store_bytes)(const float *row, uint8_t *stored, int size);
+    void (*rotate)(float *row, int size, uint64_t seed);
+    void (*rotate_back)(float *row, int size, uint64_t seed);
+    void (*code_key)(tq_basis basis, const float *key, float *coded, int size);
+};
+
+// NULL if this machine has no such engine.
+const tq_engine *tq_engine_find(const char *name);
+
+// ---- What engines need to know of a task ----
+
+static inline int tq_task_group(const tq_task *task) {
+    return task->attention->heads / task->cache->layout.heads;
+}
+
+// The token of a row, within its slice.
+static inline int tq_task_token(const tq_task *task, int row) {
+    return (task->first_row + row) / tq_task_group(task);
+}
+
+static inline int tq_task_query_head(const tq_task *task, int row) {
+    return task->head * tq_task_group(task) + (task->first_row + row) % tq_task_group(task);
+}
+
+static inline const float *tq_query(const tq_attention *attention, int slice, int token, int head) {
+    return attention->queries + (size_t)slice * attention->slice_stride + (size_t)token * attention->token_stride +
+           (size_t)head * attention->head_stride;
+}
+
+static inline const float *tq_task_query(const tq_task *task, int row) {
+    return tq_query(task->attention, task->slice, tq_task_token(task, row), tq_task_query_head(task, row));
+}
+
+static inline void tq_softmax_start(const tq_task *task, tq_softmax softmax) {
+    for (int row = 0; row < task->rows; row++) {
+        softmax.largest[row] = TQ_NO_SCORE;
+        softmax.total[row] = 0;
+    }
+    memset(softmax.sums, 0, (size_t)task->rows * (size_t)task->cache->layout.values.size * sizeof *softmax.sums);
+}
+
+// The factor on the mask's values for a query head.
+float tq_alibi_slope(const tq_attention *attention, int head);
+
+// The turn that moving by some positions gives a key.
+typedef struct {
+    float cosines[TQ_MAX_HEAD_SIZE / 2];
+    float sines[TQ_MAX_HEAD_SIZE / 2];
+} tq_turn;
+
+void tq_turn_for(const tq_cache *cache, int shift, tq_turn *turn);
+void tq_turn_key(const tq_cache *cache, const tq_turn *turn, float *key);
+
+// Changes a query so that it scores unmoved keys as the original scores moved ones.
+void tq_turn_query(const tq_cache *cache, const tq_turn *turn, float *query);

@@ -1,0 +1,139 @@
+#include "cache/layout.h"
+
+#include "cache/cache.h"
+
+enum {
+    SHORT_CONTEXT = 8192,  // from here on, a turbo type may take half a bit more than its name says
+    LONG_CONTEXT = 131072, // and from here, with heads of 128 or more, a quarter
+    LEAST_WINDOW = 80,
+    LARGEST_WINDOW = 512,
+    CELLS_PER_BASIS = 4096,
+};
+
+static int half_bits(tq_type type) {
+    return 4 + (int)type - TQ_TURBO2;
+}
+
+static tq_side_layout side_of(tq_type type, int size) {
+    if (size == 0 || type == TQ_F16) {
+        return (tq_side_layout){.format = TQ_HALVES, .size = size};
+    }
+    if (type == TQ_Q8_0) {
+        return (tq_side_layout){.format = TQ_BYTES, .size = size};
+    }
+    return (tq_side_layout){.format = TQ_PLANES, .size = size, .planes = half_bits(type) * (size / TQ_BAND) / 2};
+}
+
+static void derive_sizes(tq_layout *layout, int cells) {
+    tq_side_layout *keys = &layout->keys;
+    tq_side_layout *values = &layout->values;
+    const size_t heads = (size_t)layout->heads;
+    const size_t plane_bytes = TQ_TILE * TQ_BAND / 8;
+
+    keys->row_bytes = (size_t)keys->size * sizeof(tq_half);
+    keys->tile_bytes = TQ_TILE * keys->row_bytes;
+    if (tq_has_frames(layout)) {
+        const int planes = keys->format == TQ_BYTES ? tq_bands(keys) * TQ_BYTE_WIDTH : keys->planes;
+        keys->tile_bytes = tq_key_codes_offset(keys) * sizeof(uint32_t) + (size_t)planes * plane_bytes;
+        layout->frame_bytes = heads * tq_frame_head_bytes(keys->size);
+        layout->basis_bytes = heads * tq_basis_bytes(keys->size);
+    }
+    values->row_bytes = (size_t)values->size + (size_t)(values->format == TQ_HALVES ? values->size : tq_bands(values));
+    values->tile_bytes =
+        values->format == TQ_PLANES ? TQ_TILE + (size_t)values->planes * plane_bytes : TQ_TILE * values->row_bytes;
+    layout->slot_bytes = TQ_CEIL_DIV(heads * (keys->row_bytes + values->row_bytes), 2) * 2;
+
+    layout->cells = cells;
+    layout->tiles = TQ_CEIL_DIV(cells, TQ_TILE);
+    // A frame is fitted on tokens that are still in the window.
+    layout->frame_length = TQ_MIN(TQ_TILE, (layout->window + 1) / TQ_SEAL_BATCH * TQ_SEAL_BATCH);
+    layout->frames = TQ_CEIL_DIV(cells, layout->frame_length);
+    layout->bases = 1 + TQ_CEIL_DIV(cells, CELLS_PER_BASIS);
+}
+
+size_t tq_layout_bytes(const tq_layout *layout) {
+    const size_t tile = (size_t)layout->heads * (layout->keys.tile_bytes + layout->values.tile_bytes);
+    const size_t slots = (size_t)TQ_MIN(layout->window + TQ_FIRST_TOKENS, layout->cells);
+    return sizeof(tq_cache) + (size_t)layout->tiles * (tile + TQ_TILE * sizeof(tq_tag)) +
+           (size_t)layout->frames * (sizeof(tq_frame) + layout->frame_bytes) +
+           (size_t)layout->bases * (sizeof(tq_basis_use) + layout->basis_bytes) +
+           slots * (sizeof(tq_slot) + layout->slot_bytes) + sizeof(tq_lineage) + tq_lineage_bytes(layout) * 3 / 2;
+}
+
+static double nominal_bits(tq_type type) {
+    return tq_type_is_turbo(type) ? half_bits(type) / 2.0 : type == TQ_Q8_0 ? 8.5 : 16;
+}
+
+// Sets the largest window that the budget allows. Returns false if not even the least one fits.
+static bool fit_window(tq_layout *layout, double code_bits) {
+    const int cells = TQ_CEIL_DIV(TQ_MAX(layout->cells, SHORT_CONTEXT), TQ_TILE) * TQ_TILE;
+    const int channels = layout->keys.size + layout->values.size;
+    const double allowance = cells >= LONG_CONTEXT && channels >= 2 * 128 ? 0.25 : 0.5;
+    const double budget = (code_bits + allowance * channels) * layout->heads * cells / 8;
+    tq_layout trial = *layout;
+    for (trial.window = LARGEST_WINDOW; trial.window >= LEAST_WINDOW; trial.window--) {
+        derive_sizes(&trial, cells);
+        if ((double)tq_layout_bytes(&trial) <= budget) {
+            layout->window = trial.window;
+            return true;
+        }
+    }
+    layout->window = LEAST_WINDOW;
+    return false;
+}
+
+static bool is_head_size(int size) {
+    return size > 0 && size <= TQ_MAX_HEAD_SIZE && size % TQ_BAND == 0;
+}
+
+static tq_status check(const tq_config *config) {
+    if (!config || (unsigned)config->key_type >= TQ_TYPE_COUNT || (unsigned)config->value_type >= TQ_TYPE_COUNT ||
+        config->cells < 1 || config->heads < 1) {
+        return TQ_ERROR_ARGUMENT;
+    }
+    if (config->cells > TQ_MAX_CELLS || config->heads > TQ_MAX_HEADS) {
+        return TQ_ERROR_LIMIT;
+    }
+    const int shared = config->values_in_keys ? config->value_size : 0;
+    if (!is_head_size(config->key_size) || !is_head_size(config->value_size) || shared > config->key_size) {
+        return TQ_ERROR_SHAPE;
+    }
+    const bool rope_fits = tq_rope_fits(config->rope, config->key_size) && config->rope.offset >= shared;
+    return config->rope.size == 0 || rope_fits ? TQ_OK : TQ_ERROR_ARGUMENT;
+}
+
+tq_status tq_layout_plan(const tq_config *config, tq_layout *layout) {
+    const tq_status status = check(config);
+    if (status != TQ_OK) {
+        return status;
+    }
+    const int shared = config->values_in_keys ? config->value_size : 0;
+    const tq_type value_type = shared ? config->key_type : config->value_type;
+    *layout = (tq_layout){
+        .keys = side_of(config->key_type, config->key_size - shared),
+        .values = side_of(value_type, config->value_size),
+        .shared = shared,
+        .rope = {config->rope.size, config->rope.offset - shared, config->rope.halves},
+        .cells = config->cells,
+        .heads = config->heads,
+    };
+    const double code_bits =
+        nominal_bits(config->key_type) * layout->keys.size + nominal_bits(value_type) * layout->values.size;
+    // With few or small heads the fixed costs can use up the allowance. Values then give up a plane for the window.
+    const bool has_budget = layout->keys.format == TQ_PLANES && layout->values.format == TQ_PLANES;
+    if (!fit_window(layout, code_bits) && has_budget && layout->values.size >= 64) {
+        layout->values.planes--;
+        fit_window(layout, code_bits);
+    }
+    derive_sizes(layout, config->cells);
+    return TQ_OK;
+}
+
+tq_status tq_cache_size(const tq_config *config, size_t *bytes) {
+    tq_layout layout;
+    const tq_status status = bytes ? tq_layout_plan(config, &layout) : TQ_ERROR_ARGUMENT;
+    if (status == TQ_OK) {
+        *bytes = tq_layout_bytes(&layout);
+    }
+    return status;
+}

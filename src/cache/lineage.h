@@ -1,0 +1,28 @@
+// Tells sequences apart. The host never says whose a cell is, but a token sees its own sequence and no other.
+#pragma once
+
+#include "cache/cache.h"
+
+// Gives every new slot a lineage, adds the queries to their lineages' statistics, and frees lineages with no slots.
+void tq_lineages_update(tq_cache *cache, const tq_attention *attention);
+
+// A lineage for slots that no query has seen.
+int tq_lineage_unattributed(tq_cache *cache);
+void tq_lineage_join(tq_cache *cache, int slot, int lineage);
+
+void tq_lineages_clear(tq_cache *cache);
+
+// Keys that are imported from here on belong to another sequence.
+static inline void tq_import_end(tq_cache *cache) {
+    cache->import_lineage = TQ_NONE;
+    cache->import_place = 0;
+}
+
+static inline float *tq_query_energy(const tq_cache *cache, int lineage, int head) {
+    const size_t row = (size_t)lineage * 2 * (size_t)cache->layout.heads + (size_t)head;
+    return cache->statistics + row * (size_t)cache->layout.keys.size;
+}
+
+static inline float *tq_key_variance(const tq_cache *cache, int lineage, int head) {
+    return tq_query_energy(cache, lineage, cache->layout.heads + head);
+}

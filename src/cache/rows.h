@@ -1,0 +1,62 @@
+// One head of one cell as floats. Values are in their stored form: rotated, unless the side is f16.
+#pragma once
+
+#include "cache/engine.h"
+
+static inline bool tq_tiles_hold_rows(const tq_cache *cache, tq_side side) {
+    const tq_format format = tq_side_of(cache, side)->format;
+    return format == TQ_HALVES || (side == TQ_VALUES && format == TQ_BYTES);
+}
+
+static inline bool tq_rows_are_halves(const tq_cache *cache, tq_side side) {
+    return side == TQ_KEYS || cache->layout.values.format == TQ_HALVES;
+}
+
+static inline void tq_row_load(const tq_cache *cache, tq_side side, const uint8_t *stored, float *row) {
+    if (tq_rows_are_halves(cache, side)) {
+        cache->engine->widen((const tq_half *)stored, row, tq_side_of(cache, side)->size);
+    } else {
+        cache->engine->load_bytes(stored, row, tq_side_of(cache, side)->size);
+    }
+}
+
+static inline void tq_row_store(const tq_cache *cache, tq_side side, const float *row, uint8_t *stored) {
+    if (tq_rows_are_halves(cache, side)) {
+        cache->engine->narrow(row, (tq_half *)stored, tq_side_of(cache, side)->size);
+    } else {
+        cache->engine->store_bytes(row, stored, tq_side_of(cache, side)->size);
+    }
+}
+
+// Whether callers read and write this side. They never give values that are part of the keys.
+static inline bool tq_is_given_side(const tq_cache *cache, tq_side side) {
+    return side == TQ_KEYS || (side == TQ_VALUES && cache->layout.shared == 0);
+}
+
+// Where a stored side lies in the rows that callers give for a side. Its size is 0 if it is not in them.
+typedef struct {
+    int size;
+    size_t offset;
+    size_t head_stride;
+} tq_row_part;
+
+static inline tq_row_part tq_row_part_of(const tq_cache *cache, tq_side given, tq_side stored) {
+    const tq_layout *layout = &cache->layout;
+    const int head_size = given == TQ_KEYS ? layout->shared + layout->keys.size : layout->values.size;
+    const bool present = given == stored || (given == TQ_KEYS && layout->shared > 0);
+    return (tq_row_part){
+        .size = present ? tq_side_of(cache, stored)->size : 0,
+        .offset = stored == TQ_KEYS ? (size_t)layout->shared : 0,
+        .head_stride = (size_t)head_size,
+    };
+}
+
+// A value's way into its stored form, and back. Neither changes a key.
+void tq_row_rotate(const tq_cache *cache, tq_side side, float *row);
+void tq_row_rotate_back(const tq_cache *cache, tq_side side, float *row);
+
+// How many cells from `first_cell` on, up to `most`, tq_rows_read can take at once.
+int tq_rows_run(const tq_cache *cache, int first_cell, int most);
+
+// Reads such a run, wherever it is held. Keys come out at their present positions.
+void tq_rows_read(const tq_cache *cache, tq_side side, int head, int first_cell, int count, float *rows);

@@ -1,0 +1,209 @@
+#include "cache/seal.h"
+
+#include "cache/attend.h"
+#include "cache/fit.h"
+#include "cache/frames.h"
+#include "cache/lineage.h"
+#include "cache/rows.h"
+#include "cache/window.h"
+#include "cache/workspace.h"
+
+// A sequence that stops growing may be waiting its turn or may be gone; nothing tells us which.
+enum {
+    IDLE_TOKENS = 8192,   // it loses its window when others have added this many tokens,
+    IDLE_WINDOWS = 7,     // or when this many more windows are held than sequences have ever run together,
+    IDLE_SEQUENCES = 64,  // and its first tokens when this many more sequences are known
+    MOST_WINDOW_SLOTS = TQ_MAX_SLOTS - TQ_MAX_BATCH - 1024,
+};
+
+int tq_unseal(tq_cache *cache, int cell) {
+    const tq_layout *layout = &cache->layout;
+    // The rows go where the cell's slot will be, while its tag still says how to decode them.
+    const int slot = cache->slot_count;
+    for (tq_side side = TQ_KEYS; side <= TQ_VALUES; side++) {
+        for (int head = 0; head < layout->heads; head++) {
+            float row[TQ_MAX_HEAD_SIZE];
+            tq_rows_read(cache, side, head, cell, 1, row);
+            tq_row_store(cache, side, row, tq_slot_row(cache, side, head, slot));
+        }
+    }
+    return tq_window_add(cache, cell);
+}
+
+// Frames that have lost most of their cells give the rest back to the window, where they are fitted anew, together.
+static int gather_scattered_cells(tq_cache *cache) {
+    if (!tq_frames_are_short(cache) || !tq_window_has_room(cache, TQ_TILE)) {
+        return TQ_NONE;
+    }
+    const int few = cache->layout.cells / cache->frames_in_use;
+    const int lineage = tq_lineage_unattributed(cache);
+    int gathered = 0;
+    for (int cell = 0; cell < cache->layout.cells && gathered < TQ_TILE; cell++) {
+        const tq_tag tag = cache->tags[cell];
+        if (tag != TQ_TAG_EMPTY && !tq_tag_is_slot(tag) && cache->frames[tag].users <= few) {
+            tq_lineage_join(cache, tq_unseal(cache, cell), lineage);
+            gathered++;
+        }
+    }
+    return lineage;
+}
+
+static int longest_idle(const tq_cache *cache, const int *to_seal, bool with_window) {
+    int idlest = TQ_NONE;
+    for (int i = 0; i < cache->lineage_end; i++) {
+        const tq_lineage *lineage = &cache->lineages[i];
+        const int left = (with_window ? lineage->recent : lineage->slots) - to_seal[i];
+        if (left > 0 && lineage->seen < cache->clock &&
+            (idlest == TQ_NONE || lineage->seen < cache->lineages[idlest].seen)) {
+            idlest = i;
+        }
+    }
+    return idlest;
+}
+
+// How many slots each lineage gives up: its oldest recent ones, or with a count of all its slots, its first tokens too.
+static void count_slots_to_seal(const tq_cache *cache, int *to_seal) {
+    const int running = TQ_MAX(cache->most_active, 1);
+    const int window = TQ_CLAMP(MOST_WINDOW_SLOTS / (running + IDLE_WINDOWS), TQ_SEAL_BATCH, cache->layout.window);
+    int kept = 0;
+    int sequences = 0;
+    for (int i = 0; i < cache->lineage_end; i++) {
+        const tq_lineage *lineage = &cache->lineages[i];
+        // Whole batches fill the lanes of the search and keep frames aligned.
+        const int excess = lineage->restored ? 0 : TQ_MAX(0, lineage->recent - window);
+        to_seal[i] = TQ_CEIL_DIV(excess, TQ_SEAL_BATCH) * TQ_SEAL_BATCH;
+        if (cache->clock - lineage->seen > IDLE_TOKENS) {
+            to_seal[i] = lineage->recent;
+        }
+        kept += lineage->recent - to_seal[i];
+        sequences += lineage->slots > 0;
+    }
+    for (int idle; kept > (running + IDLE_WINDOWS) * window && (idle = longest_idle(cache, to_seal, true)) != TQ_NONE;) {
+        kept -= cache->lineages[idle].recent - to_seal[idle];
+        to_seal[idle] = cache->lineages[idle].recent;
+    }
+    for (int idle; sequences > running + IDLE_SEQUENCES && (idle = longest_idle(cache, to_seal, false)) != TQ_NONE;) {
+        to_seal[idle] = cache->lineages[idle].slots;
+        sequences--;
+    }
+}
+
+static void pick_due_slots(tq_cache *cache, const tq_attention *attention) {
+    tq_window_cancel_seal(cache);
+    const int scattered = gather_scattered_cells(cache);
+    tq_lineages_update(cache, attention);
+    int to_seal[TQ_MAX_LINEAGES];
+    count_slots_to_seal(cache, to_seal);
+    if (scattered != TQ_NONE && scattered < cache->lineage_end) {
+        to_seal[scattered] = cache->lineages[scattered].recent;
+    }
+    bool with_first[TQ_MAX_LINEAGES];
+    int total = 0;
+    for (int i = 0; i < cache->lineage_end; i++) {
+        with_first[i] = to_seal[i] > cache->lineages[i].recent;
+        total += to_seal[i];
+    }
+    for (int slot = cache->oldest; slot != TQ_NONE && cache->due_count < total; slot = cache->slots[slot].newer) {
+        tq_slot *entry = &cache->slots[slot];
+        entry->due = to_seal[entry->lineage] > 0 && (!entry->first || with_first[entry->lineage]);
+        to_seal[entry->lineage] -= entry->due;
+        cache->due_count += entry->due;
+    }
+    for (int slot = cache->oldest; slot != TQ_NONE && cache->due_count > 0; slot = cache->slots[slot].newer) {
+        tq_slot *entry = &cache->slots[slot];
+        if (!entry->due || entry->frame != TQ_TAG_EMPTY) {
+            continue;
+        }
+        if (!tq_has_frames(&cache->layout)) {
+            entry->frame = TQ_TAG_PLAIN;
+        } else if (!tq_fit_frame(cache, slot)) {
+            entry->due = false; // it waits in the window until scattered frames have been gathered
+            cache->due_count--;
+        }
+    }
+}
+
+tq_status tq_cache_observe(tq_cache *cache, const tq_attention *attention) {
+    const tq_status status = attention ? tq_attention_check(cache, attention) : cache ? TQ_OK : TQ_ERROR_ARGUMENT;
+    if (status == TQ_OK) {
+        tq_import_end(cache);
+        pick_due_slots(cache, attention);
+    }
+    return status;
+}
+
+// Codes one side of one head of every due slot. Keys go frame by frame, however their sequences interleave.
+static void encode_due_slots(const tq_cache *cache, tq_side side, int head) {
+    const size_t size = (size_t)tq_side_of(cache, side)->size;
+    float rows[TQ_CODE_BATCH * TQ_MAX_HEAD_SIZE];
+    uint64_t done[TQ_CEIL_DIV(TQ_MAX_SLOTS, 64)];
+    memset(done, 0, TQ_CEIL_DIV((size_t)cache->slot_count, 64) * sizeof *done);
+    int left = cache->due_count;
+    for (int start = cache->oldest; left > 0; start = cache->slots[start].newer) {
+        if (!cache->slots[start].due || done[start / 64] >> start % 64 & 1) {
+            continue;
+        }
+        tq_code_batch batch = {.head = head, .frame = cache->slots[start].frame, .rows = rows};
+        for (int slot = start; slot != TQ_NONE && batch.count < TQ_MIN(left, TQ_CODE_BATCH);
+             slot = cache->slots[slot].newer) {
+            const tq_slot *entry = &cache->slots[slot];
+            if (entry->due && !(done[slot / 64] >> slot % 64 & 1) && (side == TQ_VALUES || entry->frame == batch.frame)) {
+                done[slot / 64] |= (uint64_t)1 << slot % 64;
+                tq_row_load(cache, side, tq_slot_row(cache, side, head, slot), rows + (size_t)batch.count * size);
+                batch.cells[batch.count++] = entry->cell;
+            }
+        }
+        left -= batch.count;
+        cache->engine->encode(cache, side, &batch);
+    }
+}
+
+static void pack_due_slots(const tq_cache *cache, tq_side side, int head) {
+    if (!tq_tiles_hold_rows(cache, side)) {
+        encode_due_slots(cache, side, head);
+        return;
+    }
+    for (int slot = 0; slot < cache->slot_count; slot++) {
+        if (cache->slots[slot].due) {
+            memcpy(tq_tile_row(cache, side, head, cache->slots[slot].cell), tq_slot_row(cache, side, head, slot),
+                   tq_side_of(cache, side)->row_bytes);
+        }
+    }
+}
+
+static void retag_due_slots(tq_cache *cache) {
+    for (int slot = cache->slot_count - 1; cache->due_count > 0; slot--) {
+        if (cache->slots[slot].due) {
+            tq_cell_retag(cache, cache->slots[slot].cell, cache->slots[slot].frame);
+        }
+    }
+    tq_window_trim(cache);
+}
+
+tq_status tq_cache_seal(tq_cache *cache, tq_worker worker) {
+    if (!cache || !tq_worker_is_valid(worker)) {
+        return TQ_ERROR_ARGUMENT;
+    }
+    if (cache->due_count == 0) {
+        return TQ_OK;
+    }
+    const int heads = cache->layout.heads;
+    for (int item = tq_next_item(worker); item < 2 * heads; item = tq_next_item(worker)) {
+        pack_due_slots(cache, item < heads ? TQ_KEYS : TQ_VALUES, item % heads);
+    }
+    if (tq_worker_finish(worker)) {
+        retag_due_slots(cache);
+    }
+    return TQ_OK;
+}
+
+void tq_seal_now(tq_cache *cache, bool with_values) {
+    pick_due_slots(cache, NULL);
+    for (int head = 0; cache->due_count > 0 && head < cache->layout.heads; head++) {
+        pack_due_slots(cache, TQ_KEYS, head);
+        if (with_values) {
+            pack_due_slots(cache, TQ_VALUES, head);
+        }
+    }
+    retag_due_slots(cache);
+}

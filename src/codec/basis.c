@@ -1,0 +1,157 @@
+#include "codec/basis.h"
+
+#include "codec/numbers.h"
+
+#include <stdlib.h>
+
+enum { MAX_BANDS = TQ_MAX_HEAD_SIZE / TQ_BAND };
+
+typedef struct {
+    float importance;
+    int channel;
+} ranked_channel;
+
+static int first_of_pair(tq_rope rope, int pair) {
+    return rope.offset + (rope.halves ? pair : 2 * pair);
+}
+
+static int second_of_pair(tq_rope rope, int pair) {
+    return first_of_pair(rope, pair) + (rope.halves ? rope.size / 2 : 1);
+}
+
+void tq_rope_turn(tq_rope rope, const float *cosines, const float *sines, float *row) {
+    for (int pair = 0; pair < rope.size / 2; pair++) {
+        float *first = row + first_of_pair(rope, pair);
+        float *second = row + second_of_pair(rope, pair);
+        const float turned = *first * cosines[pair] - *second * sines[pair];
+        *second = *first * sines[pair] + *second * cosines[pair];
+        *first = turned;
+    }
+}
+
+// RoPE moves energy within a pair as positions grow, so both its channels get their mean. The floor keeps a channel
+// that was silent so far from getting an unbounded weight.
+static void smooth(const float *energy, int size, tq_rope rope, float *smoothed) {
+    float largest = 1e-12F;
+    for (int i = 0; i < size; i++) {
+        smoothed[i] = energy[i];
+        largest = TQ_MAX(largest, energy[i]);
+    }
+    for (int pair = 0; pair < rope.size / 2; pair++) {
+        const int first = first_of_pair(rope, pair);
+        const int second = second_of_pair(rope, pair);
+        smoothed[first] = smoothed[second] = (energy[first] + energy[second]) / 2;
+    }
+    for (int i = 0; i < size; i++) {
+        smoothed[i] += largest * 1e-7F;
+    }
+}
+
+// Without queries, assume that every channel matters alike: that holds however a model scales its channels.
+static void smooth_statistics(const tq_key_statistics *statistics, float *query_energy, float *key_variance) {
+    smooth(statistics->key_variance, statistics->size, statistics->rope, key_variance);
+    if (statistics->query_energy) {
+        smooth(statistics->query_energy, statistics->size, statistics->rope, query_energy);
+        return;
+    }
+    for (int i = 0; i < statistics->size; i++) {
+        query_energy[i] = 1 / key_variance[i];
+    }
+}
+
+static int most_important_first(const void *left, const void *right) {
+    const ranked_channel *a = left;
+    const ranked_channel *b = right;
+    if (a->importance != b->importance) {
+        return a->importance > b->importance ? -1 : 1;
+    }
+    return a->channel - b->channel;
+}
+
+float tq_band_spread(int width) {
+    return width == TQ_BYTE_WIDTH ? 60.0F : tq_codebooks[width].spread;
+}
+
+static float band_distortion(int width) {
+    return width == TQ_BYTE_WIDTH ? 2.3e-5F : tq_codebooks[width].distortion;
+}
+
+// Water-filling: each further plane goes to the band whose error it cuts most.
+static void hand_out_planes(const float *variances, int bands, int planes, uint16_t *widths) {
+    for (int band = 0; band < bands; band++) {
+        widths[band] = planes ? 1 : TQ_BYTE_WIDTH;
+    }
+    for (int given = bands; given < planes; given++) {
+        int best = 0;
+        float best_gain = -1;
+        for (int band = 0; band < bands; band++) {
+            const int width = widths[band];
+            const float gain =
+                width < TQ_MAX_WIDTH ? variances[band] * (band_distortion(width) - band_distortion(width + 1)) : -1;
+            if (gain > best_gain) {
+                best = band;
+                best_gain = gain;
+            }
+        }
+        widths[best]++;
+    }
+}
+
+void tq_basis_fit(tq_basis basis, const tq_key_statistics *statistics, const float *key_mean) {
+    const int size = statistics->size;
+    float query_energy[TQ_MAX_HEAD_SIZE];
+    float key_variance[TQ_MAX_HEAD_SIZE];
+    smooth_statistics(statistics, query_energy, key_variance);
+
+    ranked_channel ranked[TQ_MAX_HEAD_SIZE];
+    float mean_importance = 0;
+    for (int i = 0; i < size; i++) {
+        ranked[i] = (ranked_channel){query_energy[i] * key_variance[i], i};
+        mean_importance += ranked[i].importance / (float)size;
+    }
+    qsort(ranked, (size_t)size, sizeof *ranked, most_important_first);
+
+    float variances[MAX_BANDS] = {0};
+    for (int i = 0; i < size; i++) {
+        const int channel = ranked[i].channel;
+        const float weight = sqrtf(query_energy[channel]) / sqrtf(mean_importance);
+        basis.order[i] = (uint16_t)channel;
+        basis.weights[i] = tq_float_to_brain(tq_mix((uint64_t)i) & 1 ? -weight : weight);
+        basis.offsets[i] = tq_float_to_half(key_mean[channel]);
+        variances[i / TQ_BAND] += ranked[i].importance / mean_importance / TQ_BAND;
+    }
+    hand_out_planes(variances, size / TQ_BAND, statistics->planes, basis.widths);
+    for (int band = 0; band < size / TQ_BAND; band++) {
+        // A band that is far below the others has no say in any score; the floor leaves range for those that have.
+        const float deviation = sqrtf(TQ_MAX(variances[band], 1e-5F));
+        basis.rungs[band] = (uint16_t)tq_rung_below(deviation / tq_band_spread(basis.widths[band]));
+    }
+}
+
+float tq_basis_error(tq_basis basis, const tq_key_statistics *statistics) {
+    const int bands = statistics->size / TQ_BAND;
+    float query_energy[TQ_MAX_HEAD_SIZE];
+    float key_variance[TQ_MAX_HEAD_SIZE];
+    smooth_statistics(statistics, query_energy, key_variance);
+
+    float queries[MAX_BANDS] = {0};
+    float keys[MAX_BANDS] = {0};
+    float usual[MAX_BANDS];
+    float excess = 0;
+    for (int band = 0; band < bands; band++) {
+        for (int i = band * TQ_BAND; i < (band + 1) * TQ_BAND; i++) {
+            const float weight = tq_brain_to_float(basis.weights[i]);
+            queries[band] += query_energy[basis.order[i]] / (weight * weight);
+            keys[band] += key_variance[basis.order[i]] * weight * weight / TQ_BAND;
+        }
+        const float deviation = tq_rung_value(basis.rungs[band]) * tq_band_spread(basis.widths[band]);
+        usual[band] = deviation * deviation;
+        excess = TQ_MAX(excess, keys[band] / usual[band]);
+    }
+    // A token's offsets span under four octaves, so a band cannot use a scale far below that of the loudest.
+    float error = 0;
+    for (int band = 0; band < bands; band++) {
+        error += queries[band] * TQ_MAX(keys[band], usual[band] * excess / 32) * band_distortion(basis.widths[band]);
+    }
+    return error;
+}

@@ -1,0 +1,56 @@
+// A basis says how the keys of one head become bands:
+//
+//   coded key   = Hadamard per band of (weight * (key - offset), in the basis's order)
+//   coded query = Hadamard per band of (query / weight, in the same order)
+//
+// so that query . key = query . offset + coded query . coded key. Weights follow the queries, which makes an error
+// equally harmful in every channel, and the order puts channels of like variance in one band.
+#pragma once
+
+#include "codec/codebook.h"
+#include "turboquant.h"
+
+// A view of tq_basis_bytes() of storage. Arrays of channels are in the basis's order.
+typedef struct {
+    uint16_t *order;
+    uint16_t *weights; // bfloat16, with the rotation's random signs
+    tq_half *offsets;
+    uint16_t *rungs; // per band: its usual scale, on the ladder of numbers.h
+    uint16_t *widths;
+} tq_basis;
+
+static inline size_t tq_basis_bytes(int size) {
+    return (size_t)(3 * size + 2 * (size / TQ_BAND)) * sizeof(uint16_t);
+}
+
+static inline tq_basis tq_basis_view(void *storage, int size) {
+    tq_basis basis = {.order = storage};
+    basis.weights = basis.order + size;
+    basis.offsets = basis.weights + size;
+    basis.rungs = basis.offsets + size;
+    basis.widths = basis.rungs + size / TQ_BAND;
+    return basis;
+}
+
+typedef struct {
+    int size;
+    int planes; // the sum of the widths to hand out; 0 for bands of bytes
+    tq_rope rope;
+    const float *query_energy; // mean square per channel; NULL if no query has been seen
+    const float *key_variance;
+} tq_key_statistics;
+
+void tq_basis_fit(tq_basis basis, const tq_key_statistics *statistics, const float *key_mean);
+
+// The expected squared error of a score, if keys and queries like these use the basis.
+float tq_basis_error(tq_basis basis, const tq_key_statistics *statistics);
+
+// The RMS, in levels, at which a band of this width is coded.
+float tq_band_spread(int width);
+
+static inline bool tq_rope_fits(tq_rope rope, int size) {
+    return rope.size > 0 && rope.size % 2 == 0 && rope.offset >= 0 && rope.offset <= size - rope.size;
+}
+
+// Turns each RoPE pair of `row` by its angle, given as a cosine and a sine.
+void tq_rope_turn(tq_rope rope, const float *cosines, const float *sines, float *row);

@@ -1,0 +1,6 @@
+// The CPU levels. A build holds those of its architecture.
+#pragma once
+
+#include "cache/engine.h"
+
+extern const tq_engine tq_engine_scalar, tq_engine_avx2, tq_engine_avxvnni, tq_engine_avx512, tq_engine_neon;

@@ -1,0 +1,18 @@
+#include "cpu/level.h"
+
+#include "cpu/engines.h"
+#include "cpu/row_kernels.h"
+
+const tq_engine TQ_LEVEL(tq_engine) = {
+    .name = TQ_LEVEL_NAME,
+    .attend = TQ_LEVEL(tq_attend),
+    .encode = TQ_LEVEL(tq_encode),
+    .decode = TQ_LEVEL(tq_decode),
+    .widen = tq_widen,
+    .narrow = tq_narrow,
+    .load_bytes = tq_load_bytes,
+    .store_bytes = tq_store_bytes,
+    .rotate = tq_rotate,
+    .rotate_back = tq_rotate_back,
+    .code_key = tq_code_key,
+};

@@ -1,0 +1,120 @@
+#include "plugin/host.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+host_operations host_ops;
+
+void say(const char *format, ...) {
+    char line[1024];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(line, sizeof line, format, arguments);
+    va_end(arguments);
+    fprintf(stderr, "turboquant: %s\n", line);
+}
+
+static void find_operations(void) {
+    const struct {
+        const char *name;
+        int *number;
+    } wanted[] = {
+        {"NONE", &host_ops.none},         {"VIEW", &host_ops.view},
+        {"RESHAPE", &host_ops.reshape},   {"PERMUTE", &host_ops.permute},
+        {"TRANSPOSE", &host_ops.transpose}, {"CONT", &host_ops.cont},
+        {"CPY", &host_ops.cpy},           {"CONCAT", &host_ops.concat},
+        {"MUL", &host_ops.mul},           {"DIV", &host_ops.div},
+        {"RMS_NORM", &host_ops.rms_norm}, {"SCALE", &host_ops.scale},
+        {"MUL_MAT", &host_ops.mul_mat},   {"ROPE", &host_ops.rope},
+        {"SET_ROWS", &host_ops.set_rows}, {"FLASH_ATTN_EXT", &host_ops.flash_attention},
+        {"CUSTOM", &host_ops.custom},
+    };
+    // ggml_op_name checks no bounds, so the search ends at the last name that we need.
+    size_t found = 0;
+    for (int op = 0; found < sizeof wanted / sizeof *wanted; op++) {
+        for (size_t i = 0; i < sizeof wanted / sizeof *wanted; i++) {
+            if (strcmp(ggml_op_name(op), wanted[i].name) == 0) {
+                *wanted[i].number = op;
+                found++;
+            }
+        }
+    }
+}
+
+bool host_bind(void) {
+    if (strncmp(ggml_version(), "1.0.", 4) != 0) {
+        say("this llama.cpp has ggml %s, and the plug-in knows the tables of ggml 1.0 only", ggml_version());
+        return false;
+    }
+    if (!ggml_backend_dev_by_type(HOST_DEVICE_CPU)) {
+        say("this llama.cpp has loaded no CPU backend");
+        return false;
+    }
+    find_operations();
+    return true;
+}
+
+static void *cpu_function(const char *name) {
+    return ggml_backend_reg_get_proc_address(ggml_backend_dev_backend_reg(ggml_backend_dev_by_type(HOST_DEVICE_CPU)), name);
+}
+
+bool cpu_team_start(cpu_team *team) {
+    *team = (cpu_team){.backend = ggml_backend_dev_init(ggml_backend_dev_by_type(HOST_DEVICE_CPU), NULL)};
+    return team->backend != NULL;
+}
+
+static void replace_pool(cpu_team *team, void *pool) {
+    ((void (*)(host_backend *, void *))cpu_function("ggml_backend_cpu_set_threadpool"))(team->backend, pool);
+    if (team->pool) {
+        ((void (*)(void *))cpu_function("ggml_threadpool_free"))(team->pool);
+    }
+    team->pool = pool;
+}
+
+void cpu_team_stop(cpu_team *team) {
+    if (team->backend) {
+        replace_pool(team, NULL);
+        ggml_backend_free(team->backend);
+    }
+}
+
+void cpu_team_set_threads(cpu_team *team, int threads) {
+    if (threads == team->threads || threads < 1) {
+        return;
+    }
+    if (threads > team->pool_threads) {
+        host_pool_params params;
+        ggml_threadpool_params_init(&params, threads);
+        replace_pool(team, ((void *(*)(host_pool_params *))cpu_function("ggml_threadpool_new"))(&params));
+        team->pool_threads = threads;
+    }
+    ((void (*)(host_backend *, int))cpu_function("ggml_backend_set_n_threads"))(team->backend, threads);
+    team->threads = threads;
+}
+
+void cpu_team_set_abort(cpu_team *team, host_abort_function *callback, void *data) {
+    typedef void setter(host_backend *, host_abort_function *, void *);
+    ((setter *)cpu_function("ggml_backend_set_abort_callback"))(team->backend, callback, data);
+}
+
+host_tensor custom_node(host_custom_function *function, void *data) {
+    host_tensor node = {.op = host_ops.custom, .ne = {1, 1, 1, 1}, .flags = HOST_FLAG_COMPUTE};
+    const host_custom_params params = {function, HOST_ALL_THREADS, data};
+    memcpy(node.op_params, &params, sizeof params);
+    return node;
+}
+
+void run_on_threads(int threads, host_custom_function *function, void *data) {
+    cpu_team team;
+    if (threads < 2 || !cpu_team_start(&team)) {
+        function(NULL, 0, 1, data);
+        return;
+    }
+    host_tensor node = custom_node(function, data);
+    host_tensor *nodes[] = {&node};
+    host_graph graph = {.size = 1, .n_nodes = 1, .nodes = nodes};
+    cpu_team_set_threads(&team, threads);
+    ggml_backend_graph_compute(team.backend, &graph);
+    cpu_team_stop(&team);
+}

@@ -1,0 +1,122 @@
+#include "plugin/review.h"
+
+#include "plugin/layer.h"
+#include "plugin/patterns.h"
+
+enum { LONGEST_SHIFT = 6, MOST_BUFFERS = 16 };
+
+int end_of_shift(const host_graph *graph, int first) {
+    if (!cache_tensor_of(graph->nodes[first]->src[0])) {
+        return -1;
+    }
+    for (int last = first; last < graph->n_nodes && last < first + LONGEST_SHIFT; last++) {
+        shift_match shift;
+        if (match_shift(graph->nodes[last], &shift) && shift.first == graph->nodes[first]) {
+            return last;
+        }
+    }
+    return -1;
+}
+
+static void keep_operands_plain(const host_tensor *node) {
+    const char *reason = node->op == host_ops.mul_mat           ? "the model reads them without flash attention, by"
+                         : node->op == host_ops.set_rows        ? "they are transposed or written in parts, by"
+                         : node->op == host_ops.flash_attention ? "their attention has a form that we lack, in"
+                                                                : "the model also uses them in";
+    for (int i = -1; i < HOST_SOURCES; i++) {
+        cache_tensor *entry = cache_tensor_of(i < 0 ? node : node->src[i]);
+        if (entry) {
+            layer_keep_plain(entry, "%s %s", reason, ggml_op_name(node->op));
+        }
+    }
+}
+
+static bool is_layer_of(const packed_layer *layer, const attention_match *match) {
+    const tq_config *config = &layer->config;
+    return layer->sides[TQ_KEYS] == match->keys && layer->sides[TQ_VALUES] == match->values &&
+           config->heads == match->shape.heads && config->value_size == match->shape.value_size;
+}
+
+// Whether the attention's tensors are a packed layer or could become one.
+static bool can_attend_packed(const attention_match *match) {
+    const cache_tensor *values = match->values ? match->values : match->keys;
+    if (match->keys->layer || values->layer) {
+        return match->keys->layer && is_layer_of(match->keys->layer, match);
+    }
+    return !match->keys->plain_reason[0] && !values->plain_reason[0];
+}
+
+static void rule_out_other_uses(const host_graph *graph) {
+    for (int i = 0; i < graph->n_nodes; i++) {
+        const host_tensor *node = graph->nodes[i];
+        attention_match match;
+        if (!is_computed(node) || match_attention(node, &match)) {
+            continue;
+        }
+        cache_tensor *written = match_write(node);
+        if (written) {
+            written->rope = written->layer ? written->rope : rope_of_write(node);
+        } else if (end_of_shift(graph, i) >= 0) {
+            i = end_of_shift(graph, i);
+        } else {
+            keep_operands_plain(node);
+        }
+    }
+}
+
+static tq_status pack_attended_layers(const host_graph *graph) {
+    int model_layers = 0;
+    for (int i = 0; i < graph->n_nodes; i++) {
+        attention_match match;
+        if (!is_computed(graph->nodes[i]) || !match_attention(graph->nodes[i], &match)) {
+            continue;
+        }
+        if (!can_attend_packed(&match)) {
+            const cache_tensor *cause = match.keys->plain_reason[0] || !match.values ? match.keys : match.values;
+            const char *reason = cause->plain_reason[0] ? cause->plain_reason : "attention reads them in several shapes";
+            layer_keep_plain(match.keys, "%s", reason);
+            layer_keep_plain(match.values ? match.values : match.keys, "%s", reason);
+        } else if (!match.keys->layer) {
+            model_layers = model_layers ? model_layers : count_model_layers(graph);
+            const tq_status status = layer_pack(match.keys, match.values, match.shape, model_layers);
+            if (status != TQ_OK) {
+                return status;
+            }
+        }
+    }
+    return TQ_OK;
+}
+
+tq_status review_graph(const host_graph *graph, graph_review *review) {
+    rule_out_other_uses(graph);
+    tq_status status = pack_attended_layers(graph);
+    cache_buffer *buffers[MOST_BUFFERS];
+    int buffer_count = 0;
+    *review = (graph_review){0};
+    for (int i = 0; i < graph->n_nodes && status == TQ_OK; i++) {
+        const host_tensor *node = graph->nodes[i];
+        const bool attends = node->op == host_ops.flash_attention;
+        cache_tensor *entry = is_computed(node) ? cache_tensor_of(attends ? node->src[ATTEND_K] : node) : NULL;
+        if (!entry) {
+            continue;
+        }
+        int known = 0;
+        while (known < buffer_count && buffers[known] != entry->buffer) {
+            known++;
+        }
+        if (known == buffer_count && buffer_count < MOST_BUFFERS) {
+            buffers[buffer_count++] = entry->buffer;
+        }
+        entry->touched |= !entry->layer && !attends;
+        if (entry->layer) {
+            entry->layer->last_reader = attends ? i : entry->layer->last_reader;
+            status = entry->layer->failure;
+            review->cache_nodes++;
+            review->shifts += !attends && node->op != host_ops.set_rows;
+        }
+    }
+    for (int i = 0; i < buffer_count; i++) {
+        report_buffer(buffers[i]);
+    }
+    return status;
+}

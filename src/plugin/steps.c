@@ -1,0 +1,157 @@
+#include "plugin/steps.h"
+
+#include "codec/numbers.h"
+
+#include <stdlib.h>
+
+enum { CELLS_PER_CLAIM = 512 };
+
+static bool succeeds(const step *self, tq_status status) {
+    if (status != TQ_OK) {
+        int none = TQ_OK;
+        atomic_compare_exchange_strong(&self->context->failure, &none, (int)status);
+    }
+    return status == TQ_OK;
+}
+
+static tq_worker worker_of(const step *self, int index, int count) {
+    return (tq_worker){self->context->workspace, index, count};
+}
+
+static int32_t cell_of_row(const host_tensor *write, int64_t row) {
+    const host_tensor *cells = write->src[1];
+    const int64_t cell = cells->type == HOST_I64 ? ((const int64_t *)cells->data)[row] : ((const int32_t *)cells->data)[row];
+    return cell == (int32_t)cell ? (int32_t)cell : -1;
+}
+
+// Whichever side of a batch is written first claims its cells.
+void run_claim(host_tensor *node, int index, int count, void *data) {
+    (void)node, (void)count;
+    const step *self = data;
+    packed_layer *layer = self->layer;
+    if (index != 0) {
+        return;
+    }
+    if (layer->written[self->side]) {
+        // No attention followed the batch before, as when a drafter is only fed.
+        succeeds(self, tq_cache_observe(layer->cache, NULL));
+        succeeds(self, tq_cache_seal(layer->cache, worker_of(self, 0, 1)));
+        layer->written[TQ_KEYS] = layer->written[TQ_VALUES] = false;
+    }
+    const int64_t rows = layer->written[!self->side] ? 0 : self->original->src[0]->ne[1];
+    for (int64_t first = 0; first < rows; first += CELLS_PER_CLAIM) {
+        int32_t cells[CELLS_PER_CLAIM];
+        const int taken = (int)TQ_MIN(rows - first, CELLS_PER_CLAIM);
+        for (int i = 0; i < taken; i++) {
+            cells[i] = cell_of_row(self->original, first + i);
+        }
+        succeeds(self, tq_cache_claim(layer->cache, cells, taken));
+    }
+    layer->written[self->side] = true;
+}
+
+void run_write(host_tensor *node, int index, int count, void *data) {
+    (void)node;
+    const step *self = data;
+    const host_tensor *rows = self->original->src[0];
+    float *widened = rows->type == HOST_F16 ? malloc((size_t)rows->ne[0] * sizeof *widened) : NULL;
+    if (rows->type == HOST_F16 && !widened) {
+        succeeds(self, TQ_ERROR_MEMORY);
+        return;
+    }
+    for (int64_t i = rows->ne[1] * index / count; i < rows->ne[1] * (index + 1) / count; i++) {
+        const void *row = (const uint8_t *)rows->data + (size_t)i * rows->nb[1];
+        for (int64_t k = 0; widened && k < rows->ne[0]; k++) {
+            widened[k] = tq_half_to_float(((const tq_half *)row)[k]);
+        }
+        succeeds(self, tq_cache_write(self->layer->cache, self->side, cell_of_row(self->original, i), widened ? widened : row));
+    }
+    free(widened);
+}
+
+void run_claim_and_write(host_tensor *node, int index, int count, void *data) {
+    (void)count;
+    if (index == 0) {
+        run_claim(node, 0, 1, data);
+        run_write(node, 0, 1, data);
+    }
+}
+
+void run_mask_begin(host_tensor *node, int index, int count, void *data) {
+    (void)node, (void)count;
+    const step *self = data;
+    if (index == 0) {
+        const tq_mask_source source = mask_source_of(self->original);
+        succeeds(self, tq_mask_begin(self->mask, &source));
+    }
+}
+
+void run_mask_load(host_tensor *node, int index, int count, void *data) {
+    (void)node;
+    const step *self = data;
+    tq_mask_load(self->mask, worker_of(self, index, count));
+}
+
+void run_attend(host_tensor *node, int index, int count, void *data) {
+    (void)node;
+    step *self = data;
+    tq_attention attention = attention_of(self->original);
+    attention.mask = self->mask;
+    succeeds(self, tq_attend(self->layer->cache, &attention, worker_of(self, index, count)));
+    // The last thread out observes, which saves a barrier.
+    if (atomic_fetch_add(&self->workers_done, 1) + 1 < count) {
+        return;
+    }
+    succeeds(self, tq_cache_observe(self->layer->cache, &attention));
+    self->layer->written[TQ_KEYS] = self->layer->written[TQ_VALUES] = false;
+    if (self->context->failure != TQ_OK) {
+        // The graph runs on before it can fail, and some operations abort on NaN.
+        memset(self->original->data, 0, ggml_nbytes(self->original));
+    }
+}
+
+void run_seal(host_tensor *node, int index, int count, void *data) {
+    (void)node;
+    const step *self = data;
+    succeeds(self, tq_cache_seal(self->layer->cache, worker_of(self, index, count)));
+}
+
+static bool pairs_halves(const host_tensor *rope) {
+    return rope->op_params[ROPE_MODE] == ROPE_MODE_HALVES;
+}
+
+void rope_probe_prepare(rope_probe *probe, const host_tensor *rope) {
+    const int size = rope->op_params[ROPE_SIZE];
+    const size_t bytes = (size_t)size * sizeof(float);
+    for (int i = 0; i < size; i++) {
+        probe->pairs[i] = (pairs_halves(rope) ? i < size / 2 : i % 2 == 0) ? 1.0F : 0.0F;
+    }
+    probe->one = 1;
+    probe->position = (host_tensor){.type = HOST_I32, .ne = {1, 1, 1, 1}, .nb = {4, 4, 4, 4}, .data = &probe->one};
+    probe->input = (host_tensor){.type = HOST_F32, .ne = {size, 1, 1, 1}, .nb = {4, bytes, bytes, bytes}, .data = probe->pairs};
+    probe->node = probe->input;
+    probe->node.op = rope->op;
+    probe->node.flags = HOST_FLAG_COMPUTE;
+    memcpy(probe->node.op_params, rope->op_params, sizeof rope->op_params);
+    probe->node.op_params[ROPE_OFFSET] = 0;
+    probe->node.src[0] = &probe->input;
+    probe->node.src[1] = &probe->position;
+    probe->node.src[2] = rope->src[2];
+}
+
+void run_shift(host_tensor *node, int index, int count, void *data) {
+    (void)node, (void)count;
+    const step *self = data;
+    const shift_match *shift = &self->shift;
+    if (index != 0) {
+        return;
+    }
+    const int pairs = shift->geometry.size / 2;
+    float frequencies[TQ_MAX_HEAD_SIZE / 2];
+    for (int pair = 0; pair < pairs; pair++) {
+        const float *first = self->probe->pairs + (pairs_halves(shift->rope) ? pair : 2 * pair);
+        frequencies[pair] = atan2f(first[pairs_halves(shift->rope) ? pairs : 1], first[0]);
+    }
+    const tq_positions positions = {shift->geometry, frequencies, shift->gains ? shift->gains->data : NULL};
+    succeeds(self, tq_cache_shift(self->layer->cache, shift->rope->src[1]->data, &positions));
+}

@@ -1,0 +1,45 @@
+// The nodes that replace llama.cpp's operations on a packed cache. The stock CPU backend runs them on its threads,
+// with a barrier after each.
+#pragma once
+
+#include "plugin/patterns.h"
+
+// What the steps of one backend share.
+typedef struct {
+    tq_workspace *workspace;
+    int workspace_threads;
+    atomic_int failure; // the first tq_status that was not TQ_OK
+} step_context;
+
+// A stock RoPE of unit vectors by one position, which shows the angle of each pair whatever scaling the model uses.
+typedef struct {
+    host_tensor node;
+    host_tensor input;
+    host_tensor position;
+    int32_t one;
+    float pairs[TQ_MAX_HEAD_SIZE];
+} rope_probe;
+
+typedef struct {
+    host_tensor node;
+    step_context *context;
+    packed_layer *layer;
+    const host_tensor *original;
+    union {
+        tq_side side;
+        struct {
+            tq_mask *mask;
+            atomic_int workers_done;
+        };
+        struct {
+            shift_match shift;
+            rope_probe *probe;
+        };
+    };
+} step;
+
+host_custom_function run_claim, run_write, run_claim_and_write;
+host_custom_function run_mask_begin, run_mask_load, run_attend, run_seal;
+host_custom_function run_shift;
+
+void rope_probe_prepare(rope_probe *probe, const host_tensor *rope);

@@ -1,0 +1,31 @@
+// What the command and the plug-in must agree on: the environment, device names, and the line that reports a cache.
+#pragma once
+
+#include "turboquant.h"
+
+#define DEVICES_VARIABLE "TURBOQUANT_DEVICES"
+#define ENGINE_VARIABLE "TURBOQUANT_ENGINE"
+#define DISPLACED_BACKEND_VARIABLE "TURBOQUANT_NEXT_BACKEND" // what GGML_BACKEND_PATH named before us
+#define LAYER_POLICY_VARIABLE "TURBO_LAYER_ADAPTIVE"
+
+#define MIB (1024.0 * 1024.0)
+
+typedef struct {
+    tq_type keys;
+    tq_type values;
+} type_pair;
+
+// A pair's device is named as in "q8_0-turbo3".
+void pair_name(type_pair pair, char *name, size_t size);
+
+// Reads such names, separated by commas, and drops repeats. Returns their count, or -1.
+int parse_pair_list(const char *list, type_pair pairs[TQ_TYPE_COUNT * TQ_TYPE_COUNT]);
+
+// The mode that TURBO_LAYER_ADAPTIVE names: 0 if it is unset, and -1 if it is no number.
+int layer_policy(void);
+
+// The types of one layer of a model under that mode.
+type_pair layer_types(type_pair asked, int layer, int layers);
+
+// Fills in the types, the engine and the switches that the environment sets.
+void apply_settings(tq_config *config, type_pair asked, int layer, int layers);

@@ -1,0 +1,44 @@
+// The primitives of simd.h in plain C: their definition, and what the scalar engine codes with.
+#pragma once
+
+#define TQ_LEVEL(name) name##_scalar
+#define TQ_DOT_IN_16_BITS 0
+#define TQ_VALUE_BIAS 0
+
+#define TQ_EACH_LANE(type, expression)                                                                                 \
+    type result;                                                                                                       \
+    for (int lane = 0; lane < TQ_LANES; lane++) {                                                                      \
+        result[lane] = (expression);                                                                                   \
+    }                                                                                                                  \
+    return result
+
+TQ_INLINE vu v_gather(const uint32_t *table, vi index) {
+    TQ_EACH_LANE(vu, table[index[lane]]);
+}
+
+TQ_INLINE vf v_load_halves(const uint16_t *from) {
+    TQ_EACH_LANE(vf, tq_half_to_float(from[lane]));
+}
+
+TQ_INLINE void v_store_halves(uint16_t *to, vf v) {
+    for (int lane = 0; lane < TQ_LANES; lane++) {
+        to[lane] = tq_float_to_half(v[lane]);
+    }
+}
+
+TQ_INLINE vi v_load_bytes(const int8_t *from) {
+    TQ_EACH_LANE(vi, from[lane]);
+}
+
+TQ_INLINE vi v_round(vf v) {
+    TQ_EACH_LANE(vi, (int32_t)lrintf(v[lane]));
+}
+
+// Both give `b` where `a` is NaN.
+TQ_INLINE vf v_min(vf a, vf b) {
+    return v_select(a < b, a, b);
+}
+
+TQ_INLINE vf v_max(vf a, vf b) {
+    return v_select(a > b, a, b);
+}

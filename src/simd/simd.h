@@ -1,0 +1,151 @@
+// Vectors of TQ_LANES 32-bit lanes. Kernels are written once against this header and compiled once per CPU level.
+// The level's own header supplies what the compiler's vector operators cannot express:
+//
+//   v_lookup           a 16-entry byte table, indexed by every byte of a vector
+//   v_gather           a word table, indexed by every lane
+//   v_dot16            per lane, the sum over four vectors of four unsigned bytes times four signed bytes
+//   v_dot16_start      the start value that makes v_dot16 subtract a constant from its unsigned bytes
+//   v_dot16_wide       the same for two signed operands that use all 8 bits, with v_dot16_wide_start
+//   v_dot16_weights    the same for weights and values, whose bytes are raised by TQ_VALUE_BIAS
+//   v_load_halves, v_store_halves, v_load_bytes, v_round, v_min, v_max, v_select_bits, v_equal_bits
+//
+// Where TQ_DOT_IN_16_BITS is set, v_dot16 sums each half of a lane in 16 bits, so its callers keep such sums in range.
+#pragma once
+
+#include "codec/numbers.h"
+
+#if defined(TQ_LEVEL_AVX512)
+#define TQ_LANES 16
+#define TQ_LEVEL_HEADER "simd/avx512.h"
+#elif defined(TQ_LEVEL_AVX2) || defined(TQ_LEVEL_AVXVNNI)
+#define TQ_LANES 8
+#define TQ_LEVEL_HEADER "simd/avx2.h"
+#elif defined(TQ_LEVEL_NEON)
+#define TQ_LANES 4
+#define TQ_LEVEL_HEADER "simd/neon.h"
+#else
+#define TQ_LANES 4
+#define TQ_LEVEL_HEADER "simd/portable.h"
+#endif
+
+#define TQ_INLINE static inline __attribute__((always_inline))
+#define TQ_UNROLL _Pragma("GCC unroll 16")
+
+typedef float vf __attribute__((vector_size(TQ_LANES * 4)));
+typedef int32_t vi __attribute__((vector_size(TQ_LANES * 4)));
+typedef uint32_t vu __attribute__((vector_size(TQ_LANES * 4)));
+
+TQ_INLINE vf v_load(const float *from) {
+    vf v;
+    memcpy(&v, from, sizeof v);
+    return v;
+}
+
+TQ_INLINE vu v_load_words(const void *from) {
+    vu v;
+    memcpy(&v, from, sizeof v);
+    return v;
+}
+
+TQ_INLINE void v_store(float *to, vf v) {
+    memcpy(to, &v, sizeof v);
+}
+
+TQ_INLINE void v_store_words(void *to, vu v) {
+    memcpy(to, &v, sizeof v);
+}
+
+TQ_INLINE vf v_splat(float x) {
+    return x - (vf){0};
+}
+
+TQ_INLINE vu v_splat_word(uint32_t x) {
+    return x + (vu){0};
+}
+
+TQ_INLINE vu v_lane_numbers(void) {
+    static const uint32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return v_load_words(numbers);
+}
+
+TQ_INLINE vi v_select_int(vi mask, vi yes, vi no) {
+    return (mask & yes) | (~mask & no);
+}
+
+TQ_INLINE vf v_select(vi mask, vf yes, vf no) {
+    return (vf)v_select_int(mask, (vi)yes, (vi)no);
+}
+
+TQ_INLINE vf v_float(vi v) {
+    return __builtin_convertvector(v, vf);
+}
+
+TQ_INLINE vf v_abs(vf v) {
+    return (vf)((vu)v & 0x7FFFFFFF);
+}
+
+TQ_INLINE vi v_clamp_int(vi v, int low, int high) {
+    v = v_select_int(v < low, low + (vi){0}, v);
+    return v_select_int(v > high, high + (vi){0}, v);
+}
+
+#include TQ_LEVEL_HEADER
+
+// Exchanges lanes whose numbers differ by `stride`, a constant power of two.
+TQ_INLINE vf v_swap(vf v, unsigned stride) {
+#ifdef __clang__
+    vf swapped;
+    TQ_UNROLL
+    for (unsigned lane = 0; lane < TQ_LANES; lane++) {
+        swapped[lane] = v[lane ^ stride];
+    }
+    return swapped;
+#else
+    return __builtin_shuffle(v, v_lane_numbers() ^ stride);
+#endif
+}
+
+TQ_INLINE float v_sum(vf v) {
+    TQ_UNROLL
+    for (unsigned stride = TQ_LANES / 2; stride > 0; stride /= 2) {
+        v += v_swap(v, stride);
+    }
+    return v[0];
+}
+
+TQ_INLINE float v_largest(vf v) {
+    TQ_UNROLL
+    for (unsigned stride = TQ_LANES / 2; stride > 0; stride /= 2) {
+        v = v_max(v, v_swap(v, stride));
+    }
+    return v[0];
+}
+
+// Lane i of the result is the sum of v[i]. Overwrites v.
+TQ_INLINE vf v_sum_each(vf v[TQ_LANES]) {
+    TQ_UNROLL
+    for (unsigned stride = TQ_LANES / 2; stride > 0; stride /= 2) {
+        const vi upper = (v_lane_numbers() & stride) != 0;
+        TQ_UNROLL
+        for (unsigned i = 0; i < stride; i++) {
+            v[i] = v_select(upper, v[i + stride], v[i]) + v_swap(v_select(upper, v[i], v[i + stride]), stride);
+        }
+    }
+    return v[0];
+}
+
+// 2^x for x <= 0, within one part in 10^5. It is exactly 0 below -100, which keeps later products clear of denormals, and
+// NaN stays NaN. The polynomial is a fit on [-0.5, 0.5].
+TQ_INLINE vf v_exp2(vf x) {
+    const vf shifted = x + 0x1.8p23F;
+    const vf r = x - (shifted - 0x1.8p23F);
+    const vf fraction = 1.0F + r * (0.69312420F + r * (0.24022099F + r * (0.05590642F + r * 0.00958285F)));
+    const vf power = (vf)(((vu)shifted << 23) + (127U << 23));
+    return (vf)((vi)(fraction * power) & ~(x < -100.0F));
+}
+
+// Scale bytes, one in each lane, as tq_scale_value reads them.
+TQ_INLINE vf v_scale_value(vu code) {
+    const vu value = (code + TQ_SCALE_BASE) << TQ_SCALE_SHIFT;
+    return (vf)((value & (vu)(code != TQ_SCALE_ZERO)) | (vu)(code == TQ_SCALE_NAN));
+}
