@@ -170,6 +170,34 @@ TQ_API tq_status tq_cache_observe(tq_cache *cache, const tq_attention *attention
 // Packs the cells that tq_cache_observe picked.
 TQ_API tq_status tq_cache_seal(tq_cache *cache, tq_worker worker);
 
+// ---- The quantizers of the TurboQuant paper (arXiv 2504.19874), on plain vectors ----
+
+#define TQ_MAX_DIMENSION (1 << 20)
+
+typedef enum {
+    TQ_QUANTIZER_MSE,           // least squared error
+    TQ_QUANTIZER_INNER_PRODUCT, // unbiased inner products: one of the bits codes the residual's signs (QJL)
+} tq_quantizer_kind;
+
+// It never changes once made, so threads may share it.
+typedef struct tq_quantizer tq_quantizer;
+
+// `bits` is 1 to 4. Codes can be read by any quantizer that was made with the same arguments.
+TQ_API tq_status tq_quantizer_create(tq_quantizer_kind kind, int dimension, int bits, uint64_t seed,
+                                     tq_quantizer **quantizer);
+TQ_API void tq_quantizer_destroy(tq_quantizer *quantizer);
+
+// The size of one vector's code.
+TQ_API size_t tq_quantizer_code_bytes(const tq_quantizer *quantizer);
+
+// Vectors and codes lie back to back. A vector that is not finite is an error.
+TQ_API tq_status tq_quantize(const tq_quantizer *quantizer, const float *vectors, size_t count, void *codes);
+TQ_API tq_status tq_dequantize(const tq_quantizer *quantizer, const void *codes, size_t count, float *vectors);
+
+// The product of one query with each coded vector, without rotating those back.
+TQ_API tq_status tq_quantized_products(const tq_quantizer *quantizer, const float *query, const void *codes,
+                                       size_t count, float *products);
+
 #ifdef __cplusplus
 }
 #endif

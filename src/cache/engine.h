@@ -64,6 +64,11 @@ struct tq_engine {
     void (*rotate)(float *row, int size, uint64_t seed);
     void (*rotate_back)(float *row, int size, uint64_t seed);
     void (*code_key)(tq_basis basis, const float *key, float *coded, int size);
+    float (*dot)(const float *a, const float *b, int size);
+
+    // For the plain quantizers: the index of the level nearest to each x * factor, and levels[index] * factor.
+    void (*find_levels)(const float *x, float factor, const float *levels, int level_count, uint8_t *indices, int size);
+    void (*read_levels)(const uint8_t *indices, const float *levels, float factor, float *x, int size);
 };
 
 // NULL if this machine has no such engine.

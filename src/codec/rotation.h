@@ -1,4 +1,4 @@
-// Orthogonal transforms that spread a vector's energy evenly over its channels. Sizes are multiples of 16.
+// Orthogonal transforms that spread a vector's energy evenly over its channels. Sizes are 16 or more.
 #pragma once
 
 #include "codec/codebook.h"

@@ -74,6 +74,31 @@ static inline void tq_load_bytes(const uint8_t *stored, float *row, int size) {
     }
 }
 
+static inline void tq_find_levels(const float *x, float factor, const float *levels, int level_count, uint8_t *indices,
+                                  int size) {
+    float thresholds[16];
+    for (int level = 1; level < level_count; level++) {
+        thresholds[level] = (levels[level - 1] + levels[level]) / 2;
+    }
+    for (int i = 0; i < size; i += TQ_LANES) {
+        const vf scaled = v_load(x + i) * factor;
+        vi index = {0};
+        for (int level = 1; level < level_count; level++) {
+            index -= scaled >= thresholds[level];
+        }
+        const vq narrow = __builtin_convertvector(index, vq);
+        memcpy(indices + i, &narrow, sizeof narrow);
+    }
+}
+
+static inline void tq_read_levels(const uint8_t *indices, const float *levels, float factor, float *x, int size) {
+    uint32_t table[16];
+    memcpy(table, levels, sizeof table);
+    for (int i = 0; i < size; i += TQ_LANES) {
+        v_store(x + i, (vf)v_gather(table, v_load_bytes((const int8_t *)indices + i)) * factor);
+    }
+}
+
 TQ_INLINE vf tq_load_weights(const uint16_t *weights) {
     typedef uint16_t vw __attribute__((vector_size(TQ_LANES * 2)));
     vw brains;

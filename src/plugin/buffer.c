@@ -35,17 +35,16 @@ static void *base_of(host_buffer *buffer) {
     return ((cache_buffer *)buffer->context)->base;
 }
 
-static int add_tensor(host_buffer *buffer, host_tensor *tensor) {
-    cache_buffer *self = buffer->context;
+bool cache_buffer_add(cache_buffer *buffer, host_tensor *tensor) {
     if (tensor->view_src || cache_tensor_layer(tensor->name) < 0) {
-        return HOST_SUCCESS;
+        return true;
     }
     cache_tensor *entry = malloc(sizeof *entry);
     if (!entry) {
-        return HOST_OUT_OF_MEMORY;
+        return false;
     }
-    *entry = (cache_tensor){.tensor = tensor, .buffer = self, .layer_number = cache_tensor_layer(tensor->name)};
-    cache_tensor **end = &self->tensors;
+    *entry = (cache_tensor){.tensor = tensor, .buffer = buffer, .layer_number = cache_tensor_layer(tensor->name)};
+    cache_tensor **end = &buffer->tensors;
     while (*end) {
         end = &(*end)->next;
     }
@@ -54,7 +53,11 @@ static int add_tensor(host_buffer *buffer, host_tensor *tensor) {
     if (tensor->type != HOST_F16) {
         layer_keep_plain(entry, "the program asked for type %s", ggml_type_name(tensor->type));
     }
-    return HOST_SUCCESS;
+    return true;
+}
+
+static int add_tensor(host_buffer *buffer, host_tensor *tensor) {
+    return cache_buffer_add(buffer->context, tensor) ? HOST_SUCCESS : HOST_OUT_OF_MEMORY;
 }
 
 // The host addresses a packed tensor as if it were f16, and may split a row.

@@ -30,6 +30,7 @@ struct cache_tensor {
     tq_side side;          // once packed
     char plain_reason[96]; // why it can never be packed, or empty
     tq_rope rope;          // as seen on the way in
+    bool surveyed;         // the host asks for sizes more than once
     bool touched;          // its plain rows may hold something
 };
 
@@ -39,6 +40,7 @@ struct cache_buffer {
     size_t size;
     cache_tensor *tensors;
     int packed_layers;
+    bool imagined; // the host is only estimating sizes, so nothing is allocated or reported
     bool changed; // since it was last reported
     bool settled; // no tensor was packed or made plain in the present graph
 };
@@ -48,6 +50,9 @@ int cache_tensor_layer(const char *name);
 
 host_buffer *cache_buffer_allocate(host_buffer_type *type, size_t size);
 
+// Starts to track a tensor if it is a cache tensor. Returns false if there is no memory for that.
+bool cache_buffer_add(cache_buffer *buffer, host_tensor *tensor);
+
 static inline bool is_cache_type(const host_buffer_type *type) {
     return type->alloc_buffer == cache_buffer_allocate;
 }
@@ -55,7 +60,7 @@ static inline bool is_cache_type(const host_buffer_type *type) {
 // The cache tensor that `tensor` is or views, or NULL.
 static inline cache_tensor *cache_tensor_of(const host_tensor *tensor) {
     const host_tensor *root = tensor && tensor->view_src ? tensor->view_src : tensor;
-    return root && root->buffer && is_cache_type(root->buffer->buft) ? root->extra : NULL;
+    return root && root->buffer && root->buffer->buft->get_name == proxy_type_name ? root->extra : NULL;
 }
 
 static inline int cell_count(const cache_tensor *entry) {

@@ -2,6 +2,7 @@
 #include "plugin/device.h"
 
 #include "plugin/buffer.h"
+#include "plugin/survey.h"
 #include "settings/settings.h"
 
 #include <stdlib.h>
@@ -10,6 +11,7 @@
 static proxy proxies[TQ_TYPE_COUNT * TQ_TYPE_COUNT];
 static size_t proxy_count;
 static host_device *accelerator;
+static bool surveying;
 
 // ---- The default buffer type ----
 
@@ -21,7 +23,7 @@ static host_buffer_type *inner_type(host_buffer_type *type) {
     return ggml_backend_dev_buffer_type(owner_of(type)->inner);
 }
 
-static const char *type_name(host_buffer_type *type) {
+const char *proxy_type_name(host_buffer_type *type) {
     return owner_of(type)->name;
 }
 
@@ -103,6 +105,9 @@ static bool accelerator_takes(const host_tensor *node) {
 
 static bool supports_op(host_device *device, const host_tensor *node) {
     const proxy *self = device->context;
+    if (surveying) {
+        survey_node(device->context, node);
+    }
     return !is_loader_trial(self, node) && !accelerator_takes(node) && ggml_backend_dev_supports_op(self->inner, node);
 }
 
@@ -158,16 +163,17 @@ static void add_proxy(type_pair pair) {
         .context = self,
     };
     self->default_type = (host_buffer_type){
-        .get_name = type_name,
+        .get_name = proxy_type_name,
         .alloc_buffer = allocate_stock,
         .alloc_buffer_n = allocate_tensors,
         .get_alignment = alignment,
+        .get_alloc_size_n = surveying ? survey_tensors : NULL,
         .is_host = is_host_memory,
         .device = &self->device,
     };
     // Not host memory, or other backends would read packed caches as f16.
     self->cache_type = (host_buffer_type){
-        .get_name = type_name,
+        .get_name = proxy_type_name,
         .alloc_buffer = cache_buffer_allocate,
         .get_alignment = alignment,
         .device = &self->device,
@@ -197,6 +203,7 @@ __attribute__((visibility("default"))) host_registry *ggml_backend_init(void) {
     if (displaced && *displaced) {
         ggml_backend_load(displaced);
     }
+    surveying = getenv(SURVEY_VARIABLE) != NULL;
     if (!host_bind() || !add_proxies()) {
         return NULL;
     }

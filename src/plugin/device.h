@@ -17,6 +17,9 @@ typedef struct {
     atomic_int threads; // as last set on one of its backends
 } proxy;
 
+// The name of both buffer types, and so the mark of a buffer that is ours.
+const char *proxy_type_name(host_buffer_type *type);
+
 host_backend *backend_create(host_device *device, const char *parameters);
 void backend_set_threads(host_backend *backend, int threads);
 void backend_set_abort(host_backend *backend, host_abort_function *callback, void *data);

@@ -74,7 +74,7 @@ struct host_buffer_type {
     size_t (*get_alignment)(host_buffer_type *type);
     void *get_max_size;
     void *get_alloc_size;
-    void *get_alloc_size_n;
+    size_t (*get_alloc_size_n)(host_buffer_type *type, host_tensor **tensors, int count);
     bool (*is_host)(host_buffer_type *type);
     host_device *device;
     void *context;

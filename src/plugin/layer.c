@@ -57,8 +57,8 @@ tq_status layer_pack(cache_tensor *keys, cache_tensor *values, tq_config shape, 
         layer_keep_plain(values ? values : keys, "%s", reason);
         return TQ_OK;
     }
-    status = status == TQ_OK ? tq_cache_create(config, &made.cache) : status;
-    if (status == TQ_OK && (keys->touched || (values && values->touched))) {
+    status = status == TQ_OK && !keys->buffer->imagined ? tq_cache_create(config, &made.cache) : status;
+    if (made.cache && (keys->touched || (values && values->touched))) {
         status = take_plain_rows(&made);
     }
     packed_layer *layer = status == TQ_OK ? malloc(sizeof *layer) : NULL;
@@ -71,7 +71,7 @@ tq_status layer_pack(cache_tensor *keys, cache_tensor *values, tq_config shape, 
         cache_tensor *entry = layer->sides[side];
         entry->layer = layer;
         entry->side = side;
-        if (entry->touched) {
+        if (entry->touched && layer->cache) {
             tq_pages_discard(entry->tensor->data, ggml_nbytes(entry->tensor));
         }
     }
@@ -149,7 +149,7 @@ void report_buffer(cache_buffer *buffer) {
         values += (double)entry->tensor->ne[0] * cell_count(entry);
     }
     // A graph may come in pieces, so wait while each piece decides more.
-    const bool wait = !buffer->changed || (undecided && !buffer->settled);
+    const bool wait = buffer->imagined || !buffer->changed || (undecided && !buffer->settled);
     buffer->settled = true;
     if (wait) {
         return;

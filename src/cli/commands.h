@@ -1,0 +1,13 @@
+// The subcommands. Each takes the arguments after its name and returns the exit status.
+#pragma once
+
+#include "cli/text.h"
+
+int launch(const char *program, list arguments);
+int launch_bench(const char *program, list arguments);
+
+int command_eval(list arguments);
+int command_size(list arguments);
+int command_bench(list arguments);
+
+extern const char eval_help[], size_help[], bench_help[];

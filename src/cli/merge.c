@@ -1,0 +1,82 @@
+#include "cli/merge.h"
+
+#include "cli/system.h"
+
+#include <string.h>
+
+// The cells of a Markdown row, or none if the line is no row.
+static list cells_of(const char *line) {
+    const list pieces = split(line, '|');
+    return line[0] == '|' && pieces.count > 2 ? (list){pieces.items + 1, pieces.count - 2} : (list){0};
+}
+
+// A run shows a cache type's column only where that type is not f16.
+static list all_columns(list outputs) {
+    const list first = cells_of(split(outputs.items[0], '\n').items[0]);
+    list columns = {0};
+    for (int i = 0; i < first.count; i++) {
+        if (strcmp(first.items[i], "dev") == 0) {
+            PUSH(&columns, "type_k", "type_v");
+        }
+        push(&columns, first.items[i]);
+    }
+    return columns;
+}
+
+static void print_markdown(list outputs) {
+    const list columns = all_columns(outputs);
+    list cells = {0};
+    const char *footer = "";
+    push_each(&cells, (const char *const *)columns.items);
+    for (int run = 0; run < outputs.count; run++) {
+        const list lines = split(outputs.items[run], '\n');
+        const list header = cells_of(lines.items[0]);
+        for (int line = 2; line < lines.count; line++) {
+            const list row = cells_of(lines.items[line]);
+            footer = row.count == 0 && *lines.items[line] ? lines.items[line] : footer;
+            for (int i = 0; row.count > 0 && row.count == header.count && i < columns.count; i++) {
+                const int place = index_of(header, columns.items[i]);
+                push(&cells, place >= 0 ? row.items[place] : "f16");
+            }
+        }
+    }
+    int *widths = allocate((size_t)columns.count, sizeof *widths);
+    for (int i = 0; i < cells.count; i++) {
+        const int width = (int)strlen(cells.items[i]);
+        widths[i % columns.count] = width > widths[i % columns.count] ? width : widths[i % columns.count];
+    }
+    for (int i = 0; i < cells.count; i++) {
+        const int column = i % columns.count;
+        const int hidden_bytes = strstr(cells.items[i], "±") != NULL;
+        printf("| %*s %s", widths[column] + hidden_bytes, cells.items[i], column + 1 == columns.count ? "|\n" : "");
+        for (int rule = 0; i + 1 == columns.count && rule < columns.count; rule++) {
+            printf("| %s: %s", (char *)memset(allocate((size_t)widths[rule], 1), '-', (size_t)widths[rule] - 1),
+                   rule + 1 == columns.count ? "|\n" : "");
+        }
+    }
+    printf("\n%s\n", footer);
+}
+
+static void print_json(list outputs) {
+    list objects = {0};
+    for (int i = 0; i < outputs.count; i++) {
+        const char *first = strchr(outputs.items[i], '{');
+        if (first && strrchr(first, '}')) {
+            push(&objects, format("  %.*s", (int)(strrchr(first, '}') + 1 - first), first));
+        }
+    }
+    printf("[\n%s\n]\n", join(objects, ",\n"));
+}
+
+void print_merged(const char *kind, list outputs) {
+    if (strcmp(kind, "md") == 0) {
+        print_markdown(outputs);
+    } else if (strcmp(kind, "json") == 0) {
+        print_json(outputs);
+    } else {
+        for (int i = 0; i < outputs.count; i++) {
+            const char *after_header = strchr(outputs.items[i], '\n');
+            fputs(i > 0 && after_header && strcmp(kind, "csv") == 0 ? after_header + 1 : outputs.items[i], stdout);
+        }
+    }
+}

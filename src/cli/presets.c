@@ -1,0 +1,99 @@
+#include "cli/presets.h"
+
+#include "cli/plan.h"
+#include "cli/system.h"
+#include "codec/numbers.h"
+
+#include <string.h>
+
+enum { LARGEST_FILE = 16 << 20 };
+
+typedef struct {
+    const char *header; // NULL for the lines before the first
+    list lines;         // all but those of managed options
+    options given;
+} section;
+
+// What llama.cpp does when an option is not given, for a stock section to override the variables that we set.
+static const char *const stock_defaults[MANAGED_OPTIONS] = {
+    [OPTION_DEVICE] = "none", [OPTION_LAYERS] = "auto", [OPTION_FLASH] = "auto", [OPTION_FIT] = "on"};
+
+static bool is_shared(const section *part) {
+    return part->header && strcmp(trimmed(part->header + 1, strcspn(part->header + 1, "]")), "*") == 0;
+}
+
+static section *read_sections(const char *path, int *count) {
+    const gguf_span file = map_file(path);
+    if (file.size > LARGEST_FILE || memchr(file.data, '\0', file.size)) {
+        refuse("the presets in %s are not UTF-8 text of up to 16 MiB", quoted(path));
+    }
+    char *text = format("%.*s", (int)file.size, (const char *)file.data);
+    text += strncmp(text, "\xEF\xBB\xBF", 3) == 0 ? 3 : 0;
+    const list lines = split(join(split(text, '\r'), "\n"), '\n');
+    section *sections = allocate((size_t)lines.count + 2, sizeof *sections);
+    *count = 1;
+    for (int i = 0; i < lines.count; i++) {
+        const char *line = lines.items[i];
+        section *part = &sections[*count - 1];
+        const size_t key_length = strcspn(line, "=;#");
+        const char *value = line + key_length + 1;
+        if (line[0] == '[') {
+            sections[(*count)++].header = line;
+        } else if (line[key_length] != '=' || set_from_preset(&part->given, trimmed(line, key_length),
+                                                              trimmed(value, strcspn(value, ";#"))) >= MANAGED_OPTIONS) {
+            push(&part->lines, line);
+        }
+    }
+    return sections;
+}
+
+static bool has_options(const section *part) {
+    bool found = false;
+    for (int i = 0; i < part->lines.count; i++) {
+        const char *line = part->lines.items[i];
+        const size_t key_length = strcspn(line, "=;#");
+        found |= line[key_length] == '=' && strcmp(trimmed(line, key_length), "version") != 0;
+    }
+    for (option which = 0; which < MANAGED_OPTIONS; which++) {
+        found |= part->given.values[which] != NULL;
+    }
+    return found;
+}
+
+const char *translate_presets(const char *path, options environment, options flags, list *devices) {
+    int count = 0;
+    section *sections = read_sections(path, &count);
+    const section *shared = NULL;
+    for (int i = 0; i < count; i++) {
+        shared = is_shared(&sections[i]) ? &sections[i] : shared;
+    }
+    if (!shared) {
+        sections[count].header = "[*]"; // it serves the models that have no section
+        shared = &sections[count++];
+    }
+    list copy = {0};
+    for (int i = 0; i < count; i++) {
+        const section *part = &sections[i];
+        PUSH(&copy, part->header ? part->header : "", join(part->lines, "\n"));
+        if (!part->header && !has_options(part)) {
+            continue; // options here would make a model named "default"
+        }
+        const options asked = overlay(overlay(overlay(environment, shared->given), part->given), flags);
+        const options plan = plan_options(&asked, devices);
+        for (option which = 0; which < OPTION_PRESETS; which++) {
+            const char *value = plan.values[which] ? plan.values[which] : stock_defaults[which];
+            if (value) {
+                push(&copy, format("%s = %s", option_flag(which) + strspn(option_flag(which), "-"), value));
+            }
+        }
+    }
+    const char *text = format("%s\n", join(copy, "\n"));
+    uint64_t hash = 0;
+    for (const char *c = text; *c; c++) {
+        hash = tq_mix(hash + (unsigned char)*c);
+    }
+    const char *translated = cache_path(format("presets/%016llx.ini", (unsigned long long)hash));
+    make_folders(folder_of(translated));
+    write_file(translated, text, strlen(text), true);
+    return translated;
+}

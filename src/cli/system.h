@@ -1,0 +1,66 @@
+// Everything that the command asks of the operating system. Failures stop the command with a message.
+#pragma once
+
+#include "cli/text.h"
+#include "weights/gguf.h"
+
+#include <stdint.h>
+#include <stdio.h>
+
+// ---- Files ----
+
+const char *own_path(void);
+char *folder_of(const char *path);
+const char *name_of(const char *path);
+bool is_executable(const char *path);
+
+// In the user's cache folder for turboquant, which need not exist.
+char *cache_path(const char *name);
+void make_folders(const char *path);
+uint64_t free_disk_bytes(const char *folder);
+
+// Empty, with errno set, if the file cannot be read.
+gguf_span try_map_file(const char *path);
+gguf_span map_file(const char *path);
+
+// A new empty file that is removed when the command ends, even by a signal, unless it has been renamed.
+char *temporary_file(const char *prefix);
+
+// Renames a temporary file. Only its owner may read a secret one.
+void publish_file(const char *temporary, const char *path, bool secret);
+
+// Writes the whole file or none of it.
+void write_file(const char *path, const char *text, size_t size, bool secret);
+
+// ---- Programs ----
+
+// NULL if no folder of PATH has it.
+char *search_path(const char *name);
+
+// A NULL value removes the variable.
+void set_variable(const char *name, const char *value);
+
+_Noreturn void replace_process(list command);
+
+typedef struct {
+    list variables;                // NAME=value, for this program only
+    bool with_errors;              // standard error is captured too, not passed through
+    void (*on_output)(const char *all_so_far); // may be NULL
+} capture_options;
+
+typedef struct {
+    char *output;
+    int status; // 128 plus the signal, if one ended the program
+} captured;
+
+// Runs a program with no input. A signal that ends this command ends the program too.
+captured capture(list command, capture_options options);
+
+// ---- Time and threads ----
+
+double seconds_now(void);
+int processor_count(void);
+bool errors_go_to_terminal(void);
+
+// Calls `work` on `count` threads, and returns when all have finished.
+void run_threads(int count, void (*work)(void *data, int index, int count), void *data);

@@ -1,0 +1,25 @@
+find_library(cmocka cmocka REQUIRED)
+
+add_library(rig STATIC library/rig.c)
+target_link_libraries(rig PUBLIC ${cmocka} Threads::Threads m)
+
+foreach(name codec engines quantizer sequences threads)
+    add_executable(test_${name} library/test_${name}.c)
+    target_link_libraries(test_${name} PRIVATE rig turboquant)
+    add_test(NAME ${name} COMMAND test_${name})
+endforeach()
+
+if(TARGET level_avx512 AND NOT TQ_SANITIZE)
+    foreach(level avx512 avxvnni)
+        add_level(emulated_${level} ${level} ${avx2_flags} -O1 -Wno-psabi -DTQ_EMULATE)
+        target_include_directories(emulated_${level} PRIVATE library)
+    endforeach()
+    add_executable(test_emulated_engines library/test_engines.c ../src/cpu/engines.c)
+    target_compile_definitions(test_emulated_engines PRIVATE TQ_EMULATE)
+    target_link_libraries(test_emulated_engines PRIVATE rig core level_scalar emulated_avx512 emulated_avxvnni)
+    add_test(NAME emulated_engines COMMAND test_emulated_engines)
+
+    add_executable(make_codebooks ../tools/make_codebooks.c)
+    target_compile_options(make_codebooks PRIVATE -ffp-contract=off)
+    target_link_libraries(make_codebooks PRIVATE m)
+endif()

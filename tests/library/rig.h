@@ -1,0 +1,110 @@
+// A stand-in for a host: it hands out cells, builds masks, and keeps every row exactly, so that a test can compare the
+// cache's attention with the true one. Keys and queries are seeded, with RoPE, means and uneven channels as in a model.
+#pragma once
+
+#include "cache/cache.h"
+
+#include <setjmp.h>
+#include <stdarg.h>
+
+#include <cmocka.h>
+
+#define assert_ok(call) assert_int_equal(call, TQ_OK)
+#define assert_below(value, limit)                                                                                     \
+    do {                                                                                                               \
+        const double measured = (value);                                                                               \
+        const double allowed = (limit);                                                                                \
+        if (!(measured < allowed)) {                                                                                   \
+            fail_msg("%s is %g, not below %g", #value, measured, allowed);                                             \
+        }                                                                                                              \
+    } while (0)
+#define COUNT(array) ((int)(sizeof(array) / sizeof *(array)))
+
+enum { RIG_SEQUENCES = 32, RIG_WORKERS = 64 };
+
+typedef struct {
+    tq_config config; // cells, heads and sizes default to 1024, 2 and 64
+    int gqa;          // defaults to 2
+    int workers;      // called one after another; defaults to 1
+    bool threads;     // the workers run at the same time
+    bool cell_lists;  // masks list their cells, as llama.cpp's kv_rows do
+    int sliding_window;
+    bool non_causal;
+    float softcap;
+    float alibi_bias;
+    bool sinks;
+    float outlier_gain; // of some key channels, undone in the queries
+    float key_bias;     // in the slowest pair, which then stands still
+} rig_options;
+
+typedef struct {
+    rig_options options;
+    tq_cache *cache;
+    tq_workspace *workspace;
+    tq_mask *mask;
+    float frequencies[TQ_MAX_HEAD_SIZE / 2];
+    float sinks[TQ_MAX_HEADS];
+
+    uint32_t *members; // by cell: a bit for each sequence that holds it
+    int *positions;
+    float *keys;
+    float *values;
+    int next_position[RIG_SEQUENCES];
+    int style[RIG_SEQUENCES];       // selects the statistics of what a sequence writes
+    float key_factor[RIG_SEQUENCES]; // for tests of huge and broken rows
+    float value_factor[RIG_SEQUENCES];
+
+    // The last batch.
+    int tokens;
+    int *token_sequences;
+    int *token_positions;
+    float *queries;
+    float *output;
+    tq_half *mask_values;
+    int32_t *mask_cells;
+    tq_attention attention;
+} rig;
+
+rig *rig_create(rig_options options);
+void rig_destroy(rig *host);
+
+// One whole step, in which each of these sequences gets `tokens` more tokens, interleaved.
+void rig_step(rig *host, uint32_t sequences, int tokens);
+void rig_fill(rig *host, uint32_t sequences, int tokens, int batch);
+
+// Attends from the sequence's present end with fresh queries and writes nothing.
+void rig_probe(rig *host, int sequence, int tokens);
+void rig_attend(rig *host);
+
+// The RMS error of the last output, over the RMS of the true one.
+double rig_error(const rig *host);
+double rig_probe_error(rig *host, int sequence);
+size_t rig_output_size(const rig *host);
+float *rig_copy_output(const rig *host);
+double relative_distance(const float *a, const float *reference, size_t size);
+
+void rig_remove(rig *host, int sequence, int first_position, int end_position);
+void rig_share(rig *host, int from, int to);
+
+// Moves the positions from `first_position` on. Without `tell_cache`, only the true keys turn.
+void rig_shift(rig *host, int sequence, int first_position, int move, bool tell_cache);
+
+typedef struct {
+    int count;
+    int next_position;
+    int *positions;
+    float *exact[2];
+    tq_half *rows[2];
+} saved_sequence;
+
+saved_sequence rig_save(rig *host, int sequence);
+// Into free cells from `first_cell` on.
+void rig_restore(rig *host, int sequence, const saved_sequence *saved, int first_cell);
+void saved_free(saved_sequence *saved);
+
+int rig_window_cells(const rig *host, int sequence);
+
+// Fails the test if any count or link inside the cache is wrong.
+void check_bookkeeping(const tq_cache *cache);
+
+float gaussian(uint64_t seed);

@@ -1,0 +1,187 @@
+// Size and accuracy for one sequence.
+#include "rig.h"
+
+#include <stdlib.h>
+
+static double bits_per_value(tq_config config) {
+    size_t bytes = 0;
+    assert_ok(tq_cache_size(&config, &bytes));
+    return 8.0 * (double)bytes / config.cells / config.heads / (config.key_size + config.value_size);
+}
+
+static double error_after(rig_options options, int tokens, int batch) {
+    rig *host = rig_create(options);
+    rig_fill(host, 1, tokens, batch);
+    const double error = rig_probe_error(host, 0);
+    rig_destroy(host);
+    return error;
+}
+
+static void every_turbo_type_keeps_its_budget(void **state) {
+    (void)state;
+    for (tq_type type = TQ_TURBO2; type <= TQ_TURBO4; type++) {
+        const double bits = 2 + (type - TQ_TURBO2) / 2.0;
+        for (int heads = 1; heads <= 32; heads++) {
+            assert_below(bits_per_value((tq_config){type, type, 8192, heads, 64, .value_size = 64}), bits + 0.5 + 1e-9);
+            assert_below(bits_per_value((tq_config){type, type, 8192, heads, 80, .value_size = 80}), bits + 0.5 + 1e-9);
+            assert_below(bits_per_value((tq_config){type, type, 131072, heads, 128, .value_size = 128}), bits + 0.25 + 1e-9);
+        }
+    }
+}
+
+static void one_sequence_uses_no_more_than_its_size_counts(void **state) {
+    (void)state;
+    rig *host = rig_create((rig_options){.config = {TQ_TURBO3, TQ_TURBO3, .cells = 8192, .heads = 1}, .gqa = 1});
+    rig_fill(host, 1, 3000, 500);
+    rig_fill(host, 1, 300, 1);
+    rig_fill(host, 1, 4892, 77);
+    const tq_cache *cache = host->cache;
+    assert_true(cache->slot_count <= cache->layout.window + TQ_FIRST_TOKENS);
+    assert_true(cache->frames_in_use <= cache->layout.frames);
+    assert_true(cache->basis_count <= cache->layout.bases);
+    assert_int_equal(cache->lineage_end, 1);
+    rig_destroy(host);
+}
+
+static void error_falls_with_every_half_bit(void **state) {
+    (void)state;
+    double before = 0.5;
+    for (tq_type type = TQ_TURBO2; type < TQ_TYPE_COUNT; type++) {
+        const double error = error_after((rig_options){.config = {type, type}}, 1000, 100);
+        assert_below(error, 0.85 * before);
+        before = error;
+    }
+}
+
+static void accuracy_does_not_depend_on_the_batch_size(void **state) {
+    (void)state;
+    const rig_options options = {.config = {TQ_TURBO3, TQ_TURBO3}};
+    const double one_by_one = error_after(options, 1000, 1);
+    static const int batches[] = {2, 9, 512, 1000};
+    for (int i = 0; i < COUNT(batches); i++) {
+        assert_below(fabs(error_after(options, 1000, batches[i]) / one_by_one - 1), 0.15);
+    }
+}
+
+static void outlier_channels_and_a_key_bias_cost_little(void **state) {
+    (void)state;
+    static const tq_type types[] = {TQ_TURBO2, TQ_TURBO3, TQ_TURBO4, TQ_Q8_0};
+    static const int groups[] = {1, 4, 7, 16};
+    for (int i = 0; i < COUNT(types) * COUNT(groups); i++) {
+        rig_options options = {.config = {types[i / 4], types[i / 4], .heads = 1}, .gqa = groups[i % 4]};
+        const double easy = error_after(options, 600, 60);
+        options.outlier_gain = 16;
+        options.key_bias = 256;
+        const double hard = error_after(options, 600, 60);
+        // f16 itself rounds a bias of 256 to quarters, here as in stock.
+        options.config.key_type = options.config.value_type = TQ_F16;
+        assert_below(hard, 1.2 * hypot(easy, error_after(options, 600, 60)));
+    }
+}
+
+static void keys_and_values_of_any_size_keep_their_accuracy(void **state) {
+    (void)state;
+    static const float factors[] = {1e-3F, 1, 1000};
+    for (int i = 0; i < COUNT(factors); i++) {
+        rig *host = rig_create((rig_options){.config = {TQ_TURBO4, TQ_TURBO4}});
+        host->key_factor[0] = fminf(factors[i], 1);
+        host->value_factor[0] = factors[i];
+        rig_fill(host, 1, 900, 100);
+        assert_below(rig_probe_error(host, 0), 0.12);
+        rig_destroy(host);
+    }
+}
+
+static void an_odd_start_costs_nothing_lasting(void **state) {
+    (void)state;
+    const rig_options options = {.config = {TQ_TURBO3, TQ_TURBO3, .cells = 2048}};
+    const double fresh = error_after(options, 1500, 50);
+    static const int starts[] = {2, 500};
+    for (int i = 0; i < COUNT(starts); i++) {
+        rig *host = rig_create(options);
+        host->style[0] = 7;
+        rig_fill(host, 1, starts[i], 50);
+        host->style[0] = 0;
+        rig_remove(host, 0, 1, INT32_MAX); // the next request shares its first token
+        rig_fill(host, 1, 1499, 50);
+        assert_below(rig_probe_error(host, 0), 1.15 * fresh);
+        rig_destroy(host);
+    }
+}
+
+static void cells_that_were_never_written_hold_zeros(void **state) {
+    (void)state;
+    rig *host = rig_create((rig_options){.config = {TQ_TURBO4, TQ_TURBO4}});
+    rig_fill(host, 1, 600, 200);
+    tq_cache_clear(host->cache);
+    memset(host->keys, 0, 600 * 128 * sizeof(float));
+    memset(host->values, 0, 600 * 128 * sizeof(float));
+    rig_step(host, 1, 20);
+    assert_below(rig_error(host), 0.02);
+    rig_destroy(host);
+}
+
+static void halves_convert_exactly(void **state) {
+    (void)state;
+    for (int half = 0; half < 0x7C00; half++) {
+        const float value = tq_half_to_float((tq_half)half);
+        const float halfway = (value + (half == 0x7BFF ? 65536 : tq_half_to_float((tq_half)(half + 1)))) / 2;
+        assert_int_equal(tq_float_to_half(-value), half | 0x8000);
+        assert_int_equal(tq_float_to_half(halfway), half + half % 2);
+    }
+    assert_true(tq_half_to_float(0x3C00) == 1 && isinf(tq_half_to_float(0x7C00)) && isnan(tq_half_to_float(0x7E00)));
+}
+
+static void type_names_are_read_as_people_and_logs_spell_them(void **state) {
+    (void)state;
+    tq_type type = TQ_F16;
+    assert_true(tq_type_parse("Turbo3_0", &type) == TQ_OK && type == TQ_TURBO3);
+    assert_true(tq_type_parse("TURBO3.5", &type) == TQ_OK && type == TQ_TURBO3_5);
+    assert_true(tq_type_parse("Q8_0", &type) == TQ_OK && type == TQ_Q8_0);
+    static const char *const wrong[] = {"turbo", "turbo5", "turbo30", "f16_0", "", NULL};
+    for (int i = 0; i < COUNT(wrong); i++) {
+        assert_int_equal(tq_type_parse(wrong[i], &type), TQ_ERROR_ARGUMENT);
+    }
+}
+
+static void bad_arguments_are_errors_that_change_nothing(void **state) {
+    (void)state;
+    tq_cache *cache = NULL;
+    assert_int_equal(tq_cache_create(&(tq_config){.cells = 8, .heads = 1, .key_size = 72, .value_size = 64}, &cache), TQ_ERROR_SHAPE);
+    assert_int_equal(tq_cache_create(&(tq_config){.cells = INT32_MAX, .heads = 1, .key_size = 64, .value_size = 64}, &cache), TQ_ERROR_LIMIT);
+    assert_int_equal(tq_cache_create(&(tq_config){.cells = 8, .heads = 1, .key_size = 64, .value_size = 64, .engine = "abacus"}, &cache), TQ_ERROR_ENGINE);
+    assert_null(cache);
+
+    rig *host = rig_create((rig_options){.config = {TQ_TURBO3, TQ_TURBO3}});
+    rig_fill(host, 1, 400, 100);
+    const double before = rig_probe_error(host, 0);
+    tq_half row[128] = {0};
+    tq_attention attention = host->attention;
+    attention.heads = 3;
+    assert_int_equal(tq_attend(host->cache, &attention, (tq_worker){host->workspace, 0, 1}), TQ_ERROR_ARGUMENT);
+    assert_int_equal(tq_attend(host->cache, &host->attention, (tq_worker){host->workspace, 1, 1}), TQ_ERROR_ARGUMENT);
+    assert_int_equal(tq_cache_claim(host->cache, (int32_t[]){5, 1024}, 2), TQ_ERROR_ARGUMENT);
+    assert_int_equal(tq_cache_write(host->cache, TQ_KEYS, 399, host->keys), TQ_ERROR_ARGUMENT);
+    assert_int_equal(tq_cache_import(host->cache, TQ_KEYS, 1024, 1, row), TQ_ERROR_ARGUMENT);
+    assert_int_equal(tq_mask_begin(host->mask, &(tq_mask_source){1, 1, 2, .cells = (int32_t[]){4, 3}}), TQ_ERROR_ARGUMENT);
+    assert_int_equal(tq_attend(host->cache, &host->attention, (tq_worker){host->workspace, 0, 1}), TQ_ERROR_ARGUMENT);
+    assert_true(rig_probe_error(host, 0) == before);
+    rig_destroy(host);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(every_turbo_type_keeps_its_budget),
+        cmocka_unit_test(one_sequence_uses_no_more_than_its_size_counts),
+        cmocka_unit_test(error_falls_with_every_half_bit),
+        cmocka_unit_test(accuracy_does_not_depend_on_the_batch_size),
+        cmocka_unit_test(outlier_channels_and_a_key_bias_cost_little),
+        cmocka_unit_test(keys_and_values_of_any_size_keep_their_accuracy),
+        cmocka_unit_test(an_odd_start_costs_nothing_lasting),
+        cmocka_unit_test(cells_that_were_never_written_hold_zeros),
+        cmocka_unit_test(halves_convert_exactly),
+        cmocka_unit_test(type_names_are_read_as_people_and_logs_spell_them),
+        cmocka_unit_test(bad_arguments_are_errors_that_change_nothing),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,276 @@
+// What a server does to a cache: several sequences, copies, roll-backs, shifts, saves and restores.
+#include "rig.h"
+
+#include <stdlib.h>
+
+static const rig_options TURBO3 = {.config = {TQ_TURBO3, TQ_TURBO3, .cells = 4096}, .cell_lists = true};
+
+static void assert_has_a_window(const rig *host, int sequence) {
+    assert_in_range(rig_window_cells(host, sequence), host->cache->layout.window - TQ_SEAL_BATCH, 2 * host->cache->layout.window);
+}
+
+static void interleaved_sequences_are_as_accurate_as_alone(void **state) {
+    (void)state;
+    rig *shared = rig_create(TURBO3);
+    for (int sequence = 0; sequence < 4; sequence++) {
+        shared->style[sequence] = sequence;
+    }
+    for (int step = 0; step < 200; step++) {
+        rig_step(shared, 3, 3); // together, and then in turns
+        rig_step(shared, 4, 3);
+        rig_step(shared, 8, 3);
+    }
+    for (int sequence = 0; sequence < 4; sequence++) {
+        rig *alone = rig_create(TURBO3);
+        alone->style[sequence] = sequence;
+        rig_fill(alone, 1U << sequence, 600, 3);
+        assert_has_a_window(shared, sequence);
+        assert_below(rig_probe_error(shared, sequence), 1.02 * rig_probe_error(alone, sequence));
+        rig_destroy(alone);
+    }
+    rig_destroy(shared);
+}
+
+static void broken_or_huge_rows_never_reach_another_sequence(void **state) {
+    (void)state;
+    static const float factors[][2] = {{1, 1}, {NAN, 1}, {1, NAN}, {INFINITY, INFINITY}, {3000, 3000}, {0, 0}};
+    static const tq_type types[][2] = {{TQ_TURBO3, TQ_TURBO3}, {TQ_Q8_0, TQ_F16}, {TQ_F16, TQ_Q8_0}};
+    for (int pair = 0; pair < COUNT(types); pair++) {
+        float *undisturbed = NULL;
+        for (int i = 0; i < COUNT(factors); i++) {
+            rig *host = rig_create((rig_options){.config = {types[pair][0], types[pair][1]}});
+            host->key_factor[1] = factors[i][0];
+            host->value_factor[1] = factors[i][1];
+            rig_fill(host, 3, 400, 25);
+            rig_probe(host, 0, 4);
+            undisturbed = undisturbed ? undisturbed : rig_copy_output(host);
+            assert_true(relative_distance(host->output, undisturbed, rig_output_size(host)) == 0);
+            rig_destroy(host);
+        }
+        free(undisturbed);
+    }
+}
+
+static void a_sealed_nan_still_shows_in_its_own_sequence(void **state) {
+    (void)state;
+    for (tq_side side = TQ_KEYS; side <= TQ_VALUES; side++) {
+        rig *host = rig_create(TURBO3);
+        float *factor = side == TQ_KEYS ? host->key_factor : host->value_factor;
+        rig_step(host, 1, 50);
+        factor[0] = NAN;
+        rig_step(host, 1, 1);
+        factor[0] = 1;
+        rig_step(host, 1, 500);
+        rig_probe(host, 0, 1);
+        assert_true(isnan(host->output[0]));
+        rig_remove(host, 0, 50, 51);
+        assert_below(rig_probe_error(host, 0), 0.22);
+        rig_destroy(host);
+    }
+}
+
+static void copies_and_roll_backs_keep_their_windows(void **state) {
+    (void)state;
+    rig *host = rig_create(TURBO3);
+    rig_fill(host, 1, 400, 100);
+    rig_share(host, 0, 1);
+    rig_share(host, 0, 2);
+    for (int step = 0; step < 200; step++) {
+        rig_step(host, 7, 4);
+        for (int sequence = 0; sequence < 3; sequence++) {
+            rig_remove(host, sequence, host->next_position[sequence] - (step + sequence) % 4, INT32_MAX);
+        }
+    }
+    for (int sequence = 0; sequence < 3; sequence++) {
+        assert_has_a_window(host, sequence);
+        assert_below(rig_probe_error(host, sequence), 0.22);
+    }
+    assert_below(host->cache->frames_in_use, 30);
+    rig_destroy(host);
+}
+
+static void abandoned_sequences_give_up_their_windows(void **state) {
+    (void)state;
+    rig *host = rig_create((rig_options){.config = {TQ_TURBO3, TQ_TURBO3, .cells = 8192, .heads = 1}, .gqa = 1});
+    for (int sequence = 0; sequence < RIG_SEQUENCES; sequence++) {
+        rig_step(host, 1U << sequence, 250);
+    }
+    assert_below(host->cache->slot_count, 8 * host->cache->layout.window + RIG_SEQUENCES * TQ_FIRST_TOKENS + 1);
+    assert_int_equal(rig_window_cells(host, 0), TQ_FIRST_TOKENS);
+    assert_below(rig_probe_error(host, 0), 0.25);
+    rig_destroy(host);
+}
+
+static void shifts_add_no_error_and_cannot_be_skipped(void **state) {
+    (void)state;
+    const tq_config configs[] = {
+        {TQ_TURBO2, .value_type = TQ_TURBO2}, {TQ_TURBO4, TQ_TURBO4, .key_size = 80, .rope = {.size = 32, .halves = true}},
+        {TQ_Q8_0, .value_type = TQ_TURBO4},   {TQ_F16, .value_type = TQ_TURBO4},
+        {TQ_TURBO4, .key_size = 192, .value_size = 128, .values_in_keys = true},
+    };
+    for (int i = 0; i < COUNT(configs); i++) {
+        rig *host = rig_create((rig_options){.config = configs[i]});
+        rig_fill(host, 1, 1000, 100);
+        const double unmoved = rig_probe_error(host, 0);
+        for (int shift = 0; shift < 50; shift++) {
+            rig_remove(host, 0, 10 + 5 * shift, 13 + 5 * shift);
+            rig_shift(host, 0, 13 + 5 * shift, -3, true);
+        }
+        assert_below(rig_probe_error(host, 0), 1.15 * unmoved);
+        rig_fill(host, 1, 150, 10);
+        assert_below(rig_probe_error(host, 0), 1.15 * unmoved);
+        rig_shift(host, 0, 0, 300, false);
+        assert_below(1.5 * unmoved, rig_probe_error(host, 0));
+        rig_destroy(host);
+    }
+}
+
+static void restores_into_other_cells_do_not_drift(void **state) {
+    (void)state;
+    const rig_options cases[] = {
+        {.config = {TQ_TURBO2, TQ_TURBO2}},
+        {.config = {TQ_TURBO4, TQ_TURBO3_5, .heads = 1}, .outlier_gain = 16},
+        {.config = {TQ_Q8_0, TQ_TURBO3}},
+        {.config = {TQ_F16, TQ_TURBO2}},
+        {.config = {TQ_TURBO3, TQ_Q8_0}},
+        {.config = {TQ_TURBO2, .heads = 1, .key_size = 192, .value_size = 128, .values_in_keys = true}},
+    };
+    for (int i = 0; i < COUNT(cases); i++) {
+        rig *host = rig_create(cases[i]);
+        rig_fill(host, 1, 600, 100);
+        rig_shift(host, 0, 300, 17, true);
+        const double coding_error = rig_probe_error(host, 0);
+        const int window = rig_window_cells(host, 0);
+        float *before = rig_copy_output(host);
+        for (int round = 0; round < 20; round++) {
+            saved_sequence saved = rig_save(host, 0);
+            rig_remove(host, 0, 0, INT32_MAX);
+            if (round % 2) {
+                tq_cache_clear(host->cache);
+            }
+            rig_fill(host, 2, 300, 300);
+            rig_remove(host, 1, 0, INT32_MAX);
+            rig_restore(host, 0, &saved, 19 * round);
+            saved_free(&saved);
+        }
+        assert_int_equal(rig_window_cells(host, 0), window);
+        // The rounding of weights to bytes depends on which cells share a tile.
+        rig_probe_error(host, 0);
+        assert_below(relative_distance(host->output, before, rig_output_size(host)), 0.15 * coding_error);
+        free(before);
+        rig_destroy(host);
+    }
+}
+
+static void foreign_rows_cost_one_generation_at_most(void **state) {
+    (void)state;
+    static const tq_type sources[] = {TQ_F16, TQ_TURBO4, TQ_TURBO3};
+    for (int i = 0; i < COUNT(sources); i++) {
+        rig_options options = {.config = {sources[i], sources[i]}, .outlier_gain = 16, .key_bias = 64};
+        rig *source = rig_create(options);
+        options.config.key_type = options.config.value_type = TQ_TURBO3;
+        rig *target = rig_create(options);
+        rig_fill(source, 1, 800, 100);
+        saved_sequence saved = rig_save(source, 0);
+        rig_restore(target, 0, &saved, 7);
+        assert_has_a_window(target, 0);
+        assert_below(rig_probe_error(target, 0), hypot(0.24, rig_probe_error(source, 0)));
+        rig_fill(target, 1, 200, 10);
+        assert_has_a_window(target, 0);
+        saved_free(&saved);
+        rig_destroy(source);
+        rig_destroy(target);
+    }
+}
+
+static void zero_rows_come_back_as_zeros(void **state) {
+    (void)state;
+    rig *host = rig_create(TURBO3);
+    rig_fill(host, 1, 400, 100);
+    static tq_half rows[400 * 128];
+    static const tq_half zeros[400 * 128];
+    for (tq_side side = TQ_KEYS; side <= TQ_VALUES; side++) {
+        assert_ok(tq_cache_import(host->cache, side, 0, 400, zeros));
+        assert_ok(tq_cache_export(host->cache, side, 0, 400, rows));
+        for (int i = 0; i < COUNT(rows); i++) {
+            assert_true(tq_half_to_float(rows[i]) == 0);
+        }
+    }
+    assert_int_equal(host->cache->slot_count, 0);
+    rig_destroy(host);
+}
+
+static void running_out_of_frames_loses_no_cell(void **state) {
+    (void)state;
+    rig *host = rig_create((rig_options){.config = {TQ_TURBO4, TQ_TURBO4}});
+    rig_fill(host, 1, 600, 100);
+    for (int first = 4; first < 450; first += 2) {
+        rig_shift(host, 0, first, 1, true); // each splits a frame
+    }
+    assert_int_equal(host->cache->frames_in_use, host->cache->frame_capacity - 1);
+    rig_fill(host, 1, 400, 10);
+    assert_below(host->cache->frames_in_use, host->cache->frame_capacity - 8);
+    assert_has_a_window(host, 0);
+    assert_below(rig_probe_error(host, 0), 0.18);
+    rig_destroy(host);
+}
+
+static int cells_in_use(const rig *host) {
+    int count = 0;
+    for (int cell = 0; cell < host->options.config.cells; cell++) {
+        count += host->members[cell] != 0;
+    }
+    return count;
+}
+
+static void random_operations_keep_the_cache_right(void **state) {
+    (void)state;
+    for (uint64_t seed = 0; seed < 3; seed++) {
+        rig *host = rig_create((rig_options){.config = {TQ_TURBO4, TQ_TURBO4, 2000, .heads = 1}, .cell_lists = seed % 2, .workers = 3});
+        saved_sequence saved = {0};
+        for (uint64_t step = 0; step < 500; step++) {
+            const uint64_t dice = tq_mix(seed << 32 | step);
+            const int sequence = (int)(dice >> 8 & 3);
+            const int amount = 1 + (int)((dice >> 16) % (dice & 128 ? 4 : 120));
+            const int room = 2000 - cells_in_use(host);
+            const int kind = room < 500 ? 0 : (int)((dice >> 48) % 12);
+            if (kind == 0) {
+                rig_remove(host, sequence, TQ_MAX(0, host->next_position[sequence] - amount * amount), INT32_MAX);
+            } else if (kind == 1) {
+                rig_remove(host, sequence, 0, INT32_MAX);
+                saved.count > 0 && saved.count < room ? rig_restore(host, sequence, &saved, 0) : rig_share(host, 3 - sequence, sequence);
+            } else if (kind == 2) {
+                saved_free(&saved);
+                saved = rig_save(host, sequence);
+            } else if (kind == 3) {
+                rig_shift(host, sequence, host->next_position[sequence] / 2, amount, true);
+                for (int other = 0; other < 4; other++) {
+                    host->next_position[other] += other == sequence ? 0 : amount; // they may share the moved cells
+                }
+            } else {
+                rig_step(host, 1U << sequence | (uint32_t)(dice >> 40 & 15), amount);
+                assert_below(step % 8 ? 0 : rig_error(host), 0.2);
+            }
+            check_bookkeeping(host->cache);
+        }
+        saved_free(&saved);
+        rig_destroy(host);
+    }
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(interleaved_sequences_are_as_accurate_as_alone),
+        cmocka_unit_test(broken_or_huge_rows_never_reach_another_sequence),
+        cmocka_unit_test(a_sealed_nan_still_shows_in_its_own_sequence),
+        cmocka_unit_test(copies_and_roll_backs_keep_their_windows),
+        cmocka_unit_test(abandoned_sequences_give_up_their_windows),
+        cmocka_unit_test(shifts_add_no_error_and_cannot_be_skipped),
+        cmocka_unit_test(restores_into_other_cells_do_not_drift),
+        cmocka_unit_test(foreign_rows_cost_one_generation_at_most),
+        cmocka_unit_test(zero_rows_come_back_as_zeros),
+        cmocka_unit_test(running_out_of_frames_loses_no_cell),
+        cmocka_unit_test(random_operations_keep_the_cache_right),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
