@@ -9,7 +9,18 @@ foreach(name codec engines quantizer sequences threads)
     add_test(NAME ${name} COMMAND test_${name})
 endforeach()
 
-if(TARGET level_avx512 AND NOT TQ_SANITIZE)
+if(NOT TQ_HOST)
+    return()
+endif()
+
+# The generator rounds as written, so that it gives the same tables on every CPU.
+add_executable(make_codebooks ../tools/make_codebooks.c)
+target_compile_options(make_codebooks PRIVATE -ffp-contract=off)
+target_link_libraries(make_codebooks PRIVATE m)
+add_test(NAME codebooks COMMAND sh -c "\"$0\" | cmp - \"$1\"" $<TARGET_FILE:make_codebooks>
+                                ${PROJECT_SOURCE_DIR}/src/codec/codebooks.c)
+
+if(TARGET level_avx512)
     foreach(level avx512 avxvnni)
         add_level(emulated_${level} ${level} ${avx2_flags} -O1 -Wno-psabi -DTQ_EMULATE)
         target_include_directories(emulated_${level} PRIVATE library)
@@ -18,8 +29,14 @@ if(TARGET level_avx512 AND NOT TQ_SANITIZE)
     target_compile_definitions(test_emulated_engines PRIVATE TQ_EMULATE)
     target_link_libraries(test_emulated_engines PRIVATE rig core level_scalar emulated_avx512 emulated_avxvnni)
     add_test(NAME emulated_engines COMMAND test_emulated_engines)
-
-    add_executable(make_codebooks ../tools/make_codebooks.c)
-    target_compile_options(make_codebooks PRIVATE -ffp-contract=off)
-    target_link_libraries(make_codebooks PRIVATE m)
 endif()
+
+set(ggml ${TQ_HOST}/source/ggml)
+add_library(abi_layout OBJECT abi_layout.c)
+target_include_directories(abi_layout SYSTEM PRIVATE ${ggml}/include ${ggml}/src ${ggml}/src/ggml-cpu)
+
+find_library(llama llama PATHS ${TQ_HOST}/build/bin NO_DEFAULT_PATH REQUIRED)
+find_library(ggml_registry ggml PATHS ${TQ_HOST}/build/bin NO_DEFAULT_PATH REQUIRED)
+add_library(driver MODULE host/driver.c)
+target_include_directories(driver SYSTEM PRIVATE ${TQ_HOST}/source/include ${ggml}/include)
+target_link_libraries(driver PRIVATE ${llama} ${ggml_registry})

@@ -166,7 +166,9 @@ static void add_queries(tq_cache *cache, const tq_attention *attention) {
     const int stride = tokens >= LARGE_BATCH ? QUERY_STRIDE : 1;
     // From the end, so that one walk down the slots serves a whole causal batch.
     int slot = cache->newest;
-    for (int token = tokens - 1; token >= 0; token -= stride) {
+    for (int end = tokens; end > 0; end -= stride) {
+        // A fixed stride could keep meeting the same one of several interleaved sequences.
+        const int token = end - 1 - (int)(tq_mix((uint64_t)(cache->clock + end)) % (uint64_t)TQ_MIN(stride, end));
         slot = newest_seen(cache, attention->mask, token, slot);
         slot = slot != TQ_NONE ? slot : newest_seen(cache, attention->mask, token, cache->newest);
         if (slot != TQ_NONE) {

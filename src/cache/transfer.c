@@ -134,25 +134,6 @@ static void export_run(const tq_cache *cache, tq_side side, tq_side stored, int 
     }
 }
 
-tq_status tq_cache_export(tq_cache *cache, tq_side side, int32_t first_cell, int count, tq_half *rows) {
-    const tq_status status = check_range(cache, side, first_cell, count, rows);
-    if (status != TQ_OK) {
-        return status;
-    }
-    cache->exports += side == TQ_KEYS;
-    for (int done = 0; done < count;) {
-        const int run = tq_rows_run(cache, first_cell + done, TQ_MIN(count - done, TQ_CODE_BATCH));
-        tq_half *run_rows = rows + (size_t)done * row_length(cache, side);
-        export_run(cache, side, TQ_KEYS, first_cell + done, run, run_rows);
-        export_run(cache, side, TQ_VALUES, first_cell + done, run, run_rows);
-        for (int i = 0; i < run && rows_have_labels(cache, side); i++) {
-            put_label(cache, side, first_cell + done + i, run_rows + (size_t)i * row_length(cache, side));
-        }
-        done += run;
-    }
-    return TQ_OK;
-}
-
 // Rows of one origin for consecutive cells that are all in the window or all outside it.
 typedef struct {
     tq_side side;
@@ -211,6 +192,29 @@ static void store_run(const tq_cache *cache, const import_run *run, tq_side stor
             cache->engine->encode(cache, stored, &batch);
         }
     }
+}
+
+tq_status tq_cache_export(tq_cache *cache, tq_side side, int32_t first_cell, int count, tq_half *rows) {
+    const tq_status status = check_range(cache, side, first_cell, count, rows);
+    if (status != TQ_OK) {
+        return status;
+    }
+    cache->exports += side == TQ_KEYS;
+    for (int done = 0; done < count;) {
+        const int run = tq_rows_run(cache, first_cell + done, TQ_MIN(count - done, TQ_CODE_BATCH));
+        tq_half *run_rows = rows + (size_t)done * row_length(cache, side);
+        export_run(cache, side, TQ_KEYS, first_cell + done, run, run_rows);
+        export_run(cache, side, TQ_VALUES, first_cell + done, run, run_rows);
+        for (int i = 0; i < run && rows_have_labels(cache, side); i++) {
+            put_label(cache, side, first_cell + done + i, run_rows + (size_t)i * row_length(cache, side));
+        }
+        if (side == TQ_KEYS && tq_tag_is_slot(cache->tags[first_cell + done])) {
+            // The window takes the label's bits too, so that this cache and a restored one compute exactly alike.
+            store_run(cache, &(import_run){side, first_cell + done, run, {WINDOW, 0}, run_rows}, TQ_KEYS);
+        }
+        done += run;
+    }
+    return TQ_OK;
 }
 
 // A key decides where its cell lives; the value that follows goes there too.

@@ -33,17 +33,24 @@ int launch(const char *program, list arguments) {
     const options environment = options_from_environment();
     const options flags = options_from_arguments(arguments, &command);
     const options asked = overlay(environment, flags);
+    for (option which = 0; which < MANAGED_OPTIONS; which++) {
+        if (option_variable(which)) {
+            set_variable(option_variable(which), NULL); // a turbo type there would stop even --list-devices
+        }
+    }
     list devices = {0};
     options plan = plan_options(&asked, &devices);
     if (asked.values[OPTION_PRESETS]) {
         plan.values[OPTION_PRESETS] = translate_presets(asked.values[OPTION_PRESETS], environment, flags, &devices);
+    }
+    if (devices.count > 0 && !plan.values[OPTION_DEVICE]) {
+        plan.values[OPTION_DEVICE] = "none";
     }
     if (devices.count > 0) {
         check_environment();
         load_plugin_with(devices);
         check_stock_devices(check_plugin_loads(program, devices.items[0]));
         give_notes(program, &asked);
-        plan.values[OPTION_DEVICE] = plan.values[OPTION_DEVICE] ? plan.values[OPTION_DEVICE] : "none";
     }
     // By variable, because a router's flags would override its presets.
     for (option which = 0; which < MANAGED_OPTIONS; which++) {

@@ -1,0 +1,80 @@
+// Compiles only if the plug-in's own declarations match the pinned host's headers.
+#define TQ_ABI_TYPES_ONLY
+#include "plugin/ggml_abi.h"
+
+#include "ggml-backend-impl.h"
+#include "ggml-cpu-impl.h"
+#include "ggml-impl.h"
+
+#define SAME(ours, theirs) _Static_assert((long)(ours) == (long)(theirs), #ours " differs from " #theirs)
+#define SAME_SIZE(ours, theirs) SAME(sizeof(ours), sizeof(struct theirs))
+#define FIELD(ours, theirs, name) SAME(offsetof(ours, name), offsetof(struct theirs, name))
+#define SLOT(ours, theirs, name) SAME(offsetof(ours, name), offsetof(struct theirs, iface.name))
+
+SAME(HOST_API_VERSION, GGML_BACKEND_API_VERSION);
+SAME(HOST_FLAG_COMPUTE, GGML_TENSOR_FLAG_COMPUTE);
+SAME(HOST_ALL_THREADS, GGML_N_TASKS_MAX);
+SAME(HOST_F32, GGML_TYPE_F32);
+SAME(HOST_F16, GGML_TYPE_F16);
+SAME(HOST_I32, GGML_TYPE_I32);
+SAME(HOST_I64, GGML_TYPE_I64);
+SAME(HOST_OUT_OF_MEMORY, GGML_STATUS_ALLOC_FAILED);
+SAME(HOST_FAILED, GGML_STATUS_FAILED);
+SAME(HOST_DEVICE_GPU, GGML_BACKEND_DEVICE_TYPE_GPU);
+SAME(HOST_DEVICE_ACCEL, GGML_BACKEND_DEVICE_TYPE_ACCEL);
+SAME(ROPE_MODE_HALVES, GGML_ROPE_TYPE_NEOX);
+_Static_assert(sizeof(host_pool_params) >= sizeof(struct ggml_threadpool_params), "the pool's parameters need room");
+
+SAME_SIZE(host_tensor, ggml_tensor);
+FIELD(host_tensor, ggml_tensor, ne);
+FIELD(host_tensor, ggml_tensor, op);
+FIELD(host_tensor, ggml_tensor, flags);
+FIELD(host_tensor, ggml_tensor, src);
+FIELD(host_tensor, ggml_tensor, view_src);
+FIELD(host_tensor, ggml_tensor, data);
+FIELD(host_tensor, ggml_tensor, extra);
+
+SAME_SIZE(host_graph, ggml_cgraph);
+FIELD(host_graph, ggml_cgraph, n_nodes);
+FIELD(host_graph, ggml_cgraph, nodes);
+FIELD(host_graph, ggml_cgraph, uid);
+
+SAME_SIZE(host_custom_params, ggml_custom_op_params);
+FIELD(host_custom_params, ggml_custom_op_params, userdata);
+
+SAME_SIZE(host_buffer_type, ggml_backend_buffer_type);
+SLOT(host_buffer_type, ggml_backend_buffer_type, alloc_buffer);
+SLOT(host_buffer_type, ggml_backend_buffer_type, alloc_buffer_n);
+SLOT(host_buffer_type, ggml_backend_buffer_type, get_alignment);
+SLOT(host_buffer_type, ggml_backend_buffer_type, get_alloc_size_n);
+SLOT(host_buffer_type, ggml_backend_buffer_type, is_host);
+
+SAME_SIZE(host_buffer, ggml_backend_buffer);
+FIELD(host_buffer, ggml_backend_buffer, buft);
+FIELD(host_buffer, ggml_backend_buffer, usage);
+FIELD(host_buffer_table, ggml_backend_buffer_i, init_tensor);
+FIELD(host_buffer_table, ggml_backend_buffer_i, set_tensor);
+FIELD(host_buffer_table, ggml_backend_buffer_i, get_tensor);
+FIELD(host_buffer_table, ggml_backend_buffer_i, cpy_tensor);
+FIELD(host_buffer_table, ggml_backend_buffer_i, clear);
+FIELD(host_buffer_table, ggml_backend_buffer_i, set_tensor_n);
+FIELD(host_buffer_table, ggml_backend_buffer_i, get_tensor_n);
+
+SAME_SIZE(host_backend, ggml_backend);
+SLOT(host_backend, ggml_backend, free);
+SLOT(host_backend, ggml_backend, graph_compute);
+
+SAME_SIZE(host_device_properties, ggml_backend_dev_props);
+FIELD(host_device_properties, ggml_backend_dev_props, type);
+FIELD(host_device_properties, ggml_backend_dev_props, caps.mmap_support);
+
+SAME_SIZE(host_device, ggml_backend_device);
+SLOT(host_device, ggml_backend_device, get_props);
+SLOT(host_device, ggml_backend_device, init_backend);
+SLOT(host_device, ggml_backend_device, get_buffer_type);
+SLOT(host_device, ggml_backend_device, supports_op);
+SLOT(host_device, ggml_backend_device, supports_buft);
+
+SAME_SIZE(host_registry, ggml_backend_reg);
+SLOT(host_registry, ggml_backend_reg, get_device);
+SLOT(host_registry, ggml_backend_reg, get_proc_address);

@@ -1,0 +1,74 @@
+"""Drafts of every kind, on a packed cache."""
+
+import models
+import numpy as np
+import pytest
+from harness import MODEL, Server, document, reports, run
+
+
+def speculate(server, prompts, count=48):
+    answers = [server.complete(prompt, count, ignore_eos=True, return_tokens=True) for prompt in prompts]
+    drafted = sum(answer["timings"].get("draft_n", 0) for answer in answers)
+    accepted = sum(answer["timings"].get("draft_n_accepted", 0) for answer in answers)
+    assert drafted > 0
+    return accepted / drafted, [answer["tokens"] for answer in answers]
+
+
+def quoting_prompts():
+    """Each starts to repeat a passage that lies in the packed part of the cache."""
+    text = document("CONTRIBUTING.md")
+    return [f"{text[first : first + 1800]}\n\nOnce more:\n\n{text[first : first + 300]}" for first in (0, 3000, 6000)]
+
+
+@pytest.fixture(scope="module")
+def draft_model(tmp_path_factory):
+    path = tmp_path_factory.mktemp("draft") / "draft.gguf"
+    run(MODEL, path, "Q8_0", program="llama-quantize")
+    return path
+
+
+@pytest.mark.parametrize("kind", ["draft-simple", "ngram-simple"])
+def test_acceptance_is_within_three_points_of_f16s(kind, draft_model):
+    def acceptance(types):
+        with Server(types, "-c 2048 -np 1 --spec-type", kind, *(["-md", draft_model] if "draft" in kind else [])) as server:
+            return speculate(server, quoting_prompts())[0]
+
+    assert acceptance("-ctk turbo3 -ctv turbo3") > acceptance("-ctk f16") - 0.03 > 0.5
+
+
+@pytest.mark.parametrize(
+    "flags, expected",
+    [
+        ("-ctk turbo4 -ctv turbo3", [("turbo4", "turbo3"), ("turbo4", "turbo3")]),
+        ("-ctk turbo4 -ctv turbo4 -ctkd turbo2 -ctvd turbo3", [("turbo2", "turbo3"), ("turbo4", "turbo4")]),
+        ("-ctk turbo4 -ctv turbo4 -ctkd q8_0 -ctvd q8_0", [("turbo4", "turbo4")]),
+        ("-ctk f16 -ctkd turbo3", [("turbo3", "f16")]),
+    ],
+)
+def test_a_draft_cache_takes_its_own_types_or_the_targets(tiny, flags, expected):
+    with Server(flags, "-c 1024 -np 1 --spec-type draft-simple --spec-draft-p-min 0 -md", tiny, model=tiny) as server:
+        assert speculate(server, [document("docs/build.md")[:600]])[0] > 0.3
+        assert sorted((report.keys, report.values) for report in reports(server.log)) == expected
+
+
+@pytest.mark.parametrize("drafter", ["head in the model", "reader of the target's cache"])
+def test_mtp_drafts_as_with_f16_and_rejected_drafts_leave_no_trace(architectures, tmp_path, drafter):
+    if drafter == "head in the model":
+        model, draft = models.qwen35_with_mtp_head(architectures / "qwen35-dense.gguf", tmp_path / "model.gguf"), []
+    else:
+        model = models.sharpened(architectures / "gemma4-dense.gguf", tmp_path / "model.gguf")
+        draft = ["-md", models.gemma4_assistant(model, tmp_path / "assistant.gguf")]
+    prompts = np.random.default_rng(1).integers(0, 128, (8, 900)).tolist()
+
+    def drafts_and_output(types):
+        flags = "-c 2048 -np 1 -ub 64 -lv 5 --spec-type draft-mtp --spec-draft-n-max 2 --spec-draft-p-min 0"
+        with Server(types, flags, *draft, model=model) as server:
+            output = speculate(server, prompts, 4)[1]
+            candidates = [line.split("pos", 1)[1].split()[1] for line in server.log.splitlines() if "draft candidate   0" in line]
+            return candidates, output, reports(server.log)
+
+    expected_drafts, expected_output, _ = drafts_and_output("-ctk f16")
+    drafts, output, packed = drafts_and_output("-ctk q8_0 -ctv turbo4")
+    assert len(packed) == 2
+    assert np.mean(np.array(output) == expected_output) > 0.6
+    assert np.mean([a == b for a, b in zip(drafts, expected_drafts, strict=False)]) > 0.5

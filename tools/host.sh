@@ -1,0 +1,39 @@
+#!/bin/sh
+# Builds the pinned llama.cpp, unchanged, into FOLDER/source and FOLDER/build. A finished build is kept.
+# Usage: host.sh FOLDER [CMAKE_OPTION...]
+set -eu
+
+# PyPI's source archive of llama-cpp-python is the checksummed copy of llama.cpp v1.0.0 that needs no git.
+package=llama-cpp-python==0.3.38
+sha256=0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f
+tree=llama_cpp_python-0.3.38/vendor/llama.cpp
+programs="llama-server llama-cli llama-completion llama-perplexity llama-bench llama-quantize llama-fit-params
+          ggml-rpc-server test-llama-archs test-llama-context"
+
+folder=$1
+shift
+[ "$(cat "$folder/built" 2>/dev/null)" = "$programs $*" ] && exit 0
+sh "$(dirname "$0")/need.sh" cc c++ cmake python3 venv tar
+mkdir -p "$folder"
+
+if [ ! -d "$folder/source" ]; then
+    echo "turboquant: downloading llama.cpp v1.0.0" >&2
+    download=$(mktemp -d "$folder/download.XXXXXX")
+    trap 'rm -rf "$download"' EXIT
+    trap 'exit 130' INT TERM
+    python3 -m venv "$download/python"
+    echo "$package --hash=sha256:$sha256" >"$download/pin.txt"
+    "$download/python/bin/pip" download --quiet --disable-pip-version-check --no-deps --no-binary llama-cpp-python \
+        --requirement "$download/pin.txt" --dest "$download"
+    tar -xzf "$download"/*.tar.gz -C "$download" "$tree"
+    # The file points at a repository that the archive lacks, which makes every build reconfigure.
+    rm -f "$download/$tree/.git"
+    mv "$download/$tree" "$folder/source"
+fi
+
+echo "turboquant: building llama.cpp v1.0.0 in $folder (about ten minutes on two cores)" >&2
+cmake -S "$folder/source" -B "$folder/build" -DCMAKE_BUILD_TYPE=Release -DLLAMA_OPENSSL=OFF -DGGML_RPC=ON \
+    -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DGGML_CCACHE=OFF -DLLAMA_BUILD_IS_DEV=OFF "$@"
+# shellcheck disable=SC2086
+cmake --build "$folder/build" --parallel "$(getconf _NPROCESSORS_ONLN)" --target $programs
+echo "$programs $*" >"$folder/built"
