@@ -15,7 +15,7 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bin)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/lib)
 
-add_compile_options(-Wall -Wextra -Werror -ffp-contract=fast -fno-math-errno)
+add_compile_options(-Wall -Wextra -Werror -ffp-contract=fast -fno-math-errno -fno-strict-aliasing)
 add_compile_definitions(_GNU_SOURCE TQ_VERSION="${PROJECT_VERSION}")
 include_directories(include src)
 foreach(sanitizer ${TQ_SANITIZE})

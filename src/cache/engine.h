@@ -23,8 +23,8 @@ typedef struct {
     bool window; // whether the window's slots belong to this task
 } tq_task;
 
-// A softmax in progress, per row: the largest score, the sum of e^(score - largest), and the values summed with those
-// weights. Values stay as they are stored, which is rotated unless they are f16.
+// A softmax in progress, per row: a score near the largest, the sum of e^(score - largest), and the values summed with
+// those weights. Values stay as they are stored, which is rotated unless they are f16.
 typedef struct {
     float *largest;
     float *total;

@@ -58,7 +58,7 @@ static inline uint16_t tq_float_to_brain(float value) {
 enum { TQ_SCALE_SHIFT = 20, TQ_SCALE_BASE = (127 - 21) * 8, TQ_SCALE_ZERO = 0, TQ_SCALE_TOP = 254, TQ_SCALE_NAN = 255 };
 
 static inline float tq_scale_value(int code) {
-    if (code == TQ_SCALE_ZERO || code == TQ_SCALE_NAN) {
+    if (__builtin_expect((unsigned)code - 1 >= TQ_SCALE_TOP, 0)) {
         return code == TQ_SCALE_ZERO ? 0.0F : NAN;
     }
     return tq_float_from_bits((uint32_t)(code + TQ_SCALE_BASE) << TQ_SCALE_SHIFT);

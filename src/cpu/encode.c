@@ -17,24 +17,42 @@ typedef struct {
     vi broken;                  // lanes whose row is not finite
 } lanes;
 
+// Spare lanes repeat the last cell.
+static int cell_in_lane(const lanes *work, int lane) {
+    return work->first + TQ_MIN(lane, work->count - 1);
+}
+
 static void fill_lanes(lanes *work) {
-    work->broken = (vi){0};
-    for (int lane = 0; lane < TQ_LANES; lane++) {
-        const float *row = work->batch->rows + (size_t)(work->first + TQ_MIN(lane, work->count - 1)) * (size_t)work->size;
-        const bool broken = !(tq_largest_magnitude(row, work->size) < 1e18F);
-        work->broken[lane] = -broken;
-        for (int i = 0; i < work->size; i++) {
-            work->x[i][lane] = broken ? 0 : row[i];
+    vi usable = ~(vi){0};
+    for (int i = 0; i < work->size; i += TQ_LANES) {
+        vu square[TQ_LANES];
+        TQ_UNROLL
+        for (int lane = 0; lane < TQ_LANES; lane++) {
+            square[lane] = v_load_words(work->batch->rows + (size_t)cell_in_lane(work, lane) * (size_t)work->size + i);
+        }
+        v_transpose(square);
+        TQ_UNROLL
+        for (int k = 0; k < TQ_LANES; k++) {
+            work->x[i + k] = (vf)square[k];
+            usable &= v_abs((vf)square[k]) < 1e18F;
         }
     }
+    for (int i = 0; i < work->size; i++) {
+        work->x[i] = (vf)((vi)work->x[i] & usable);
+    }
+    work->broken = ~usable;
 }
 
 static vi known_scales(const lanes *work, int index) {
     vi scales = {0};
-    for (int lane = 0; lane < work->count; lane++) {
-        scales[lane] = work->batch->known_scales[work->first + lane][index];
+    for (int lane = 0; lane < TQ_LANES; lane++) {
+        scales[lane] = work->batch->known_scales[cell_in_lane(work, lane)][index];
     }
     return scales;
+}
+
+static bool none_of(vi chosen) {
+    return v_sum(v_float(chosen)) == 0;
 }
 
 static vf root_mean_square(const vf *x, int size) {
@@ -101,6 +119,20 @@ static void choose_key_scales(const lanes *work, tq_basis basis, vi *nibbles) {
     }
 }
 
+static vf band_scale(tq_basis basis, const vi *nibbles, int band) {
+    return rung_values(basis.rungs[band] + nibbles[1 + band] + nibbles[0] * TQ_RUNGS_PER_OCTAVE);
+}
+
+static bool follow_keys(lanes *work, tq_basis basis, const vi *nibbles) {
+    vi state = {0};
+    vi unsure = {0};
+    for (int band = 0; band < work->size / TQ_BAND; band++) {
+        unsure |= tq_follow_path(&tq_codebooks[basis.widths[band]], work->x + band * TQ_BAND,
+                                 1 / band_scale(basis, nibbles, band), &state, work->codes + band * TQ_BAND);
+    }
+    return none_of(unsure);
+}
+
 static void search_keys(lanes *work, tq_basis basis, vi *nibbles) {
     const int bands = work->size / TQ_BAND;
     const int candidates = work->batch->known_scales ? 1 : KEY_CANDIDATES;
@@ -140,40 +172,49 @@ static void search_keys(lanes *work, tq_basis basis, vi *nibbles) {
 
 static void round_keys(lanes *work, tq_basis basis, const vi *nibbles) {
     for (int i = 0; i < work->size; i++) {
-        const int band = i / TQ_BAND;
-        const vf scale = rung_values(basis.rungs[band] + nibbles[1 + band] + nibbles[0] * TQ_RUNGS_PER_OCTAVE);
+        const vf scale = band_scale(basis, nibbles, i / TQ_BAND);
         work->codes[i] = v_round(v_min(v_max(work->x[i] / scale, v_splat(-127)), v_splat(127))) & 0xFF;
     }
 }
 
-static void replace_bits(uint32_t *word, uint32_t mask, uint32_t bits) {
-    *word = (*word & ~mask) | (bits & mask);
+static void replace_bits(uint32_t *words, vu mask, vu bits) {
+    v_store_words(words, (v_load_words(words) & ~mask) | (bits & mask));
 }
 
-static void store_keys(const tq_cache *cache, lanes *work, tq_basis basis, const vi *nibbles) {
-    vu quads[TQ_MAX_HEAD_SIZE / 4];
+// Stores the keys whose cells lie in the vector of cells that starts at `first_cell`.
+static void store_keys_at(const tq_cache *cache, const lanes *work, tq_basis basis, const vi *nibbles, int first_cell) {
+    vu sources = {0};
+    vu present = {0};
+    for (int lane = 0; lane < work->count; lane++) {
+        const vu here = (vu)(v_lane_numbers() == (uint32_t)(work->batch->cells[work->first + lane] - first_cell));
+        sources |= here & (uint32_t)lane;
+        present |= here;
+    }
+    const int row = first_cell % TQ_TILE / 16;
+    uint32_t *words = (uint32_t *)tq_tile(cache, TQ_KEYS, work->batch->head, first_cell / TQ_TILE) + first_cell % 16;
+    for (int i = 0; i <= work->size / TQ_BAND; i++, words += TQ_PLANE_WORDS) {
+        replace_bits(words, present & 0xFU << 4 * row, v_shuffle((vu)nibbles[i], (vu)nibbles[i], sources) << 4 * row);
+    }
     for (int quad = 0; quad < work->size / 4; quad++) {
         const vu *codes = (const vu *)work->codes + 4 * quad;
-        quads[quad] = codes[0] | codes[1] << 8 | codes[2] << 16 | codes[3] << 24;
-    }
-    for (int lane = 0; lane < work->count; lane++) {
-        const int cell = work->batch->cells[work->first + lane];
-        const int token = cell % TQ_TILE;
-        const int row = token / 16;
-        uint32_t *tile = (uint32_t *)tq_tile(cache, TQ_KEYS, work->batch->head, cell / TQ_TILE);
-        uint32_t *word = tile + token % 16;
-        for (int i = 0; i <= work->size / TQ_BAND; i++, word += TQ_PLANE_WORDS) {
-            replace_bits(word, 0xFU << 4 * row, (uint32_t)nibbles[i][lane] << 4 * row);
+        const vu joined = codes[0] | codes[1] << 8 | codes[2] << 16 | codes[3] << 24;
+        const vu bytes = v_shuffle(joined, joined, sources);
+        const int width = basis.widths[quad / 4];
+        if (width == TQ_BYTE_WIDTH) {
+            replace_bits(words + quad * TQ_TILE + 16 * row, present, bytes);
+            continue;
         }
-        for (int quad = 0; quad < work->size / 4; quad++) {
-            const int width = basis.widths[quad / 4];
-            if (width == TQ_BYTE_WIDTH) {
-                word[quad * TQ_TILE + 16 * row] = quads[quad][lane];
-                continue;
-            }
-            for (int bit = 0; bit < width; bit++, word += TQ_PLANE_WORDS) {
-                replace_bits(word, 0x01010101U << row, quads[quad][lane] >> bit << row);
-            }
+        for (int bit = 0; bit < width; bit++, words += TQ_PLANE_WORDS) {
+            replace_bits(words, present & 0x01010101U << row, bytes >> bit << row);
+        }
+    }
+}
+
+static void store_keys(const tq_cache *cache, const lanes *work, tq_basis basis, const vi *nibbles) {
+    const int32_t *cells = work->batch->cells + work->first;
+    for (int lane = 0; lane < work->count; lane++) {
+        if (lane == 0 || cells[lane] / TQ_LANES != cells[lane - 1] / TQ_LANES) {
+            store_keys_at(cache, work, basis, nibbles, cells[lane] / TQ_LANES * TQ_LANES);
         }
     }
 }
@@ -194,7 +235,7 @@ static void encode_keys(const tq_cache *cache, lanes *work) {
     }
     fill_lanes(work);
 
-    vi nibbles[1 + TQ_MAX_BANDS];
+    vi nibbles[1 + TQ_MAX_BANDS] = {0};
     for (int i = 0; batch->known_scales && i <= work->size / TQ_BAND; i++) {
         nibbles[i] = known_scales(work, i);
     }
@@ -203,7 +244,7 @@ static void encode_keys(const tq_cache *cache, lanes *work) {
     }
     if (cache->layout.keys.format == TQ_BYTES) {
         round_keys(work, basis, nibbles);
-    } else {
+    } else if (!batch->known_scales || !follow_keys(work, basis, nibbles)) {
         search_keys(work, basis, nibbles);
     }
     nibbles[0] |= work->broken & TQ_EXPONENT_NAN;
@@ -222,6 +263,17 @@ static tq_paths search_values_at(const lanes *work, const tq_side_layout *values
                         step * step, trace + band * TQ_BAND);
     }
     return paths;
+}
+
+static bool follow_values(lanes *work, const tq_side_layout *values) {
+    const vf scale = v_scale_value((vu)known_scales(work, 0));
+    vi state = {0};
+    vi unsure = ~(scale > 0);
+    for (int band = 0; band < tq_bands(values); band++) {
+        unsure |= tq_follow_path(&tq_codebooks[tq_value_width(values, band)], work->x + band * TQ_BAND,
+                                 1 / (scale * tq_value_unit(values, band)), &state, work->codes + band * TQ_BAND);
+    }
+    return none_of(unsure);
 }
 
 // Returns the scale bytes.
@@ -248,22 +300,22 @@ static vi search_values(lanes *work, const tq_side_layout *values) {
 static void encode_values(const tq_cache *cache, lanes *work) {
     const tq_side_layout *values = &cache->layout.values;
     fill_lanes(work);
-    const vi scales = search_values(work, values);
+    const bool followed = work->batch->known_scales && follow_values(work, values);
+    const vi scales = followed ? known_scales(work, 0) : search_values(work, values);
+    vu *by_cell = (vu *)work->codes;
+    for (int i = 0; i < work->size; i += TQ_LANES) {
+        v_transpose(by_cell + i);
+    }
     for (int lane = 0; lane < work->count; lane++) {
         const int cell = work->batch->cells[work->first + lane];
         const int token = cell % TQ_TILE;
         const int place = 8 * tq_byte_in_quad(token) + tq_quad_of(token) % 8;
         uint8_t *tile = tq_tile(cache, TQ_VALUES, work->batch->head, cell / TQ_TILE);
         tile[token] = (uint8_t)scales[lane];
-        uint32_t codes[TQ_MAX_HEAD_SIZE];
-        for (int i = 0; i < work->size; i++) {
-            codes[i] = (uint32_t)work->codes[i][lane];
-        }
-        for (int bit = 0; bit < tq_value_width(values, 0); bit++) {
+        for (int bit = 0, size; (size = tq_value_plane_size(values, bit)) > 0; bit++) {
             uint32_t *plane = (uint32_t *)(tile + TQ_TILE) + tq_value_plane_offset(values, bit, tq_quad_of(token) / 8);
-            for (int i = 0; i < tq_value_plane_size(values, bit); i += TQ_LANES) {
-                const vu kept = v_load_words(plane + i) & ~(1U << place);
-                v_store_words(plane + i, kept | (v_load_words(codes + i) >> bit & 1) << place);
+            for (int i = 0; i < size; i += TQ_LANES) {
+                replace_bits(plane + i, v_splat_word(1U << place), by_cell[i + lane] >> bit << place);
             }
         }
     }

@@ -1,4 +1,4 @@
-// The matrix products of attention, for one query against one block of 128 cells.
+// The matrix products of attention, for a few queries against one block of 128 cells.
 //
 // Sealed cells use integer dot products, and the vector ports limit them: on AVX2, 11 operations per 128 products for
 // keys and 9 for values; with VNNI or NEON, 6 and 4. Rows use float multiply-adds, one load each.
@@ -9,6 +9,9 @@
 
 enum {
     TQ_ACCUMULATORS = 8,
+    TQ_PAIR = TQ_REGISTERS / 16, // queries that share each load of levels
+    TQ_ROWS_AT_ONCE = TQ_MIN(8, TQ_LANES), // each takes a register for its address
+    TQ_TILE_VECTORS = TQ_TILE / TQ_LANES,
     TQ_ROW_BLOCK = 32, // rows that are held as floats at once
     // Eight levels of up to 64, times bytes whose magnitudes sum to this before rounding, fit in 16 bits.
     TQ_HALF_SUM_LIMIT = 507,
@@ -52,44 +55,50 @@ static inline float tq_quantize_query(const float *query, int size, bool wide, u
     return step;
 }
 
-TQ_INLINE void tq_score_levels_as(bool wide, const uint32_t *levels, const float *scales, const uint32_t *query,
-                                  int bands, float *products) {
-    for (int first = 0; first < TQ_TILE; first += TQ_ACCUMULATORS * TQ_LANES) {
-        vf sums[TQ_ACCUMULATORS] = {0};
-        const uint32_t *words = query;
-        const uint32_t *band_levels = levels + first;
-        const float *band_scales = scales + first;
+TQ_INLINE void tq_score_levels_as(bool wide, int count, const uint32_t *levels, const float *scales,
+                                  const uint32_t *queries, int bands, float products[][TQ_TILE]) {
+    const int vectors = TQ_ACCUMULATORS / count;
+    for (int first = 0; first < TQ_TILE; first += vectors * TQ_LANES) {
+        vf sums[TQ_PAIR][TQ_ACCUMULATORS] = {0};
         for (int band = 0; band < bands; band++) {
-            const vu bytes[4] = {v_splat_word(words[0]), v_splat_word(words[1]), v_splat_word(words[2]),
-                                 v_splat_word(words[3])};
-            const vi start = (vi)v_splat_word(words[4]);
+            vu bytes[TQ_PAIR][TQ_QUERY_BAND_WORDS];
             TQ_UNROLL
-            for (int i = 0; i < TQ_ACCUMULATORS; i++) {
-                const uint32_t *from = band_levels + i * TQ_LANES;
+            for (int i = 0; i < count * TQ_QUERY_BAND_WORDS; i++) {
+                const int query = i / TQ_QUERY_BAND_WORDS;
+                const int word = i % TQ_QUERY_BAND_WORDS;
+                bytes[query][word] = v_splat_word(queries[(size_t)(query * bands + band) * TQ_QUERY_BAND_WORDS + word]);
+            }
+            TQ_UNROLL
+            for (int i = 0; i < vectors; i++) {
+                const uint32_t *from = levels + (size_t)band * 4 * TQ_TILE + first + i * TQ_LANES;
                 const vu keys[4] = {v_load_words(from), v_load_words(from + TQ_TILE), v_load_words(from + 2 * TQ_TILE),
                                     v_load_words(from + 3 * TQ_TILE)};
-                const vi dot = wide ? v_dot16_wide(start, keys, bytes) : v_dot16(start, keys, bytes);
-                sums[i] += v_float(dot) * v_load(band_scales + i * TQ_LANES);
+                const vf scale = v_load(scales + (size_t)band * TQ_TILE + first + i * TQ_LANES);
+                TQ_UNROLL
+                for (int query = 0; query < count; query++) {
+                    const vi start = (vi)bytes[query][4];
+                    const vi dot = wide ? v_dot16_wide(start, keys, bytes[query]) : v_dot16(start, keys, bytes[query]);
+                    sums[query][i] += v_float(dot) * scale;
+                }
             }
-            words += TQ_QUERY_BAND_WORDS;
-            band_levels += 4 * TQ_TILE;
-            band_scales += TQ_TILE;
         }
         TQ_UNROLL
-        for (int i = 0; i < TQ_ACCUMULATORS; i++) {
-            v_store(products + first + i * TQ_LANES, sums[i]);
+        for (int i = 0; i < count * vectors; i++) {
+            v_store(products[i / vectors] + first + i % vectors * TQ_LANES, sums[i / vectors][i % vectors]);
         }
     }
 }
 
-// The query's product with each token of tq_unpack_keys, in steps of the query.
-static inline void tq_score_levels(bool wide, const uint32_t *levels, const float *scales, const uint32_t *query,
-                                   int bands, float *products) {
-    if (wide) {
-        tq_score_levels_as(true, levels, scales, query, bands, products);
+// The products of up to TQ_PAIR consecutive queries with each token of tq_unpack_keys, in steps of each query.
+static inline void tq_score_levels(bool wide, int count, const uint32_t *levels, const float *scales,
+                                   const uint32_t *queries, int bands, float products[][TQ_TILE]) {
+#define TQ_CALL(wide, count) tq_score_levels_as(wide, count, levels, scales, queries, bands, products)
+    if (count < TQ_PAIR) {
+        wide ? TQ_CALL(true, 1) : TQ_CALL(false, 1);
     } else {
-        tq_score_levels_as(false, levels, scales, query, bands, products);
+        wide ? TQ_CALL(true, TQ_PAIR) : TQ_CALL(false, TQ_PAIR);
     }
+#undef TQ_CALL
 }
 
 // ---- Sums of levels ----
@@ -100,30 +109,23 @@ typedef struct {
     int32_t start; // cancels TQ_VALUE_BIAS
 } tq_byte_weights;
 
-// Folds each token's scale into its weight, and rounds the products to bytes.
-static inline void tq_quantize_weights(const float *weights, const float *scales, tq_byte_weights *bytes) {
-    vf scaled[TQ_TILE / TQ_LANES];
-    vf largest = {0};
+// Rounds weights of up to 255.
+TQ_INLINE void tq_quantize_weights(const vf weights[TQ_TILE_VECTORS], tq_byte_weights *bytes) {
     vf half_sums[2] = {0};
     TQ_UNROLL
-    for (int i = 0; i < TQ_TILE / TQ_LANES; i++) {
-        scaled[i] = v_load(weights + i * TQ_LANES) * v_load(scales + i * TQ_LANES);
-        largest = v_max(scaled[i], largest);
-        half_sums[tq_byte_in_quad(i * TQ_LANES) / 2] += scaled[i];
+    for (int i = 0; i < TQ_TILE_VECTORS; i++) {
+        half_sums[tq_byte_in_quad(i * TQ_LANES) / 2] += weights[i];
     }
-    largest *= 1.0F / 255;
-    if (TQ_DOT_IN_16_BITS) {
-        largest = v_max(v_max(half_sums[0], half_sums[1]) * (1.0F / TQ_HALF_SUM_LIMIT), largest);
-    }
-    bytes->step = v_largest(largest);
-    const float factor = bytes->step > 1e-37F ? 1 / bytes->step : 0;
+    const vf excess = v_max(half_sums[0], half_sums[1]) * (1.0F / TQ_HALF_SUM_LIMIT);
+    bytes->step = TQ_DOT_IN_16_BITS ? v_largest(v_max(excess, v_splat(1))) : 1;
+    const float factor = 1 / bytes->step;
     vi total = {0};
     TQ_UNROLL
     for (int quad = 0; quad < TQ_QUADS; quad += TQ_LANES) {
         vu word = {0};
         TQ_UNROLL
         for (int byte = 0; byte < 4; byte++) {
-            const vi rounded = v_round(scaled[(quad / 16 * 64 + byte * 16 + quad % 16) / TQ_LANES] * factor);
+            const vi rounded = v_round(weights[(quad / 16 * 64 + byte * 16 + quad % 16) / TQ_LANES] * factor);
             word |= (vu)rounded << 8 * byte;
             total += rounded;
         }
@@ -132,37 +134,55 @@ static inline void tq_quantize_weights(const float *weights, const float *scales
     bytes->start = TQ_VALUE_BIAS ? -TQ_VALUE_BIAS * (int32_t)v_sum(v_float(total)) : 0;
 }
 
-TQ_INLINE void tq_add_level_piece(int vectors, int first, const uint32_t *levels, size_t size, const float *units,
-                                  const tq_byte_weights *weights, float *sums) {
-    vi dots[TQ_ACCUMULATORS];
+// One query's sums become sums * fade + gain * the weighted levels.
+typedef struct {
+    const tq_byte_weights *weights;
+    float *sums;
+    float fade;
+    float gain;
+} tq_level_sum;
+
+TQ_INLINE void tq_add_level_piece(int count, int vectors, int first, const uint32_t *levels, size_t size,
+                                  const tq_level_sum *queries) {
+    vi dots[TQ_PAIR][TQ_ACCUMULATORS];
     TQ_UNROLL
-    for (int i = 0; i < vectors; i++) {
-        dots[i] = (vi)v_splat_word((uint32_t)weights->start);
+    for (int i = 0; i < count * vectors; i++) {
+        dots[i / vectors][i % vectors] = (vi)v_splat_word(TQ_VALUE_BIAS ? (uint32_t)queries[i / vectors].weights->start : 0);
     }
     // Quads 8 apart hold the tokens whose weights tq_quantize_weights kept within a half sum.
-    for (int quad = 0; quad < 8; quad++) {
-        const uint32_t *words = weights->quads + quad;
-        const vu bytes[4] = {v_splat_word(words[0]), v_splat_word(words[8]), v_splat_word(words[16]),
-                             v_splat_word(words[24])};
+    _Pragma("GCC unroll 1") for (int quad = 0; quad < 8; quad++) {
+        vu bytes[TQ_PAIR][4];
+        TQ_UNROLL
+        for (int i = 0; i < count * 4; i++) {
+            bytes[i / 4][i % 4] = v_splat_word(queries[i / 4].weights->quads[quad + 8 * (i % 4)]);
+        }
         TQ_UNROLL
         for (int i = 0; i < vectors; i++) {
             const uint32_t *from = levels + (size_t)quad * size + first + i * TQ_LANES;
             const vu values[4] = {v_load_words(from), v_load_words(from + 8 * size), v_load_words(from + 16 * size),
                                   v_load_words(from + 24 * size)};
-            dots[i] = v_dot16_weights(dots[i], bytes, values);
+            TQ_UNROLL
+            for (int query = 0; query < count; query++) {
+                dots[query][i] = v_dot16_weights(dots[query][i], bytes[query], values);
+            }
         }
     }
     TQ_UNROLL
-    for (int i = 0; i < vectors; i++) {
-        const int channel = first + i * TQ_LANES;
-        v_store(sums + channel, v_load(sums + channel) + v_float(dots[i]) * weights->step * v_load(units + channel));
+    for (int query = 0; query < count; query++) {
+        const tq_level_sum to = queries[query];
+        TQ_UNROLL
+        for (int i = 0; i < vectors; i++) {
+            float *sums = to.sums + first + i * TQ_LANES;
+            v_store(sums, v_load(sums) * to.fade + v_float(dots[query][i]) * to.gain);
+        }
     }
 }
 
-// Adds the weighted tokens of tq_unpack_values to `sums`. `units` has tq_value_unit for each channel.
-static inline void tq_add_levels(const uint32_t *levels, int size, const float *units, const tq_byte_weights *weights,
-                                 float *sums) {
-#define TQ_CALL(vectors, first) tq_add_level_piece(vectors, first, levels, (size_t)size, units, weights, sums)
+// Adds the weighted tokens of tq_unpack_values for up to TQ_PAIR queries.
+static inline void tq_add_levels(int count, const uint32_t *levels, int size, const tq_level_sum *queries) {
+#define TQ_CALL(vectors, first)                                                                                        \
+    (count < TQ_PAIR ? tq_add_level_piece(1, vectors, first, levels, (size_t)size, queries)                            \
+                     : tq_add_level_piece(TQ_PAIR, vectors, first, levels, (size_t)size, queries))
     TQ_IN_PIECES(size, TQ_CALL)
 #undef TQ_CALL
 }
@@ -176,11 +196,15 @@ static inline void tq_score_rows(const float *rows, int size, const float *query
             continue;
         }
         vf sums[TQ_LANES] = {0};
-        for (int i = 0; i < size; i += TQ_LANES) {
-            const vf channels = v_load(query + i);
-            TQ_UNROLL
-            for (int row = 0; row < TQ_LANES; row++) {
-                sums[row] += channels * v_load(rows + (size_t)(first + row) * (size_t)size + i);
+        TQ_UNROLL
+        for (int group = 0; group < TQ_LANES; group += TQ_ROWS_AT_ONCE) {
+            const float *from = rows + (size_t)(first + group) * (size_t)size;
+            for (int i = 0; i < size; i += TQ_LANES) {
+                const vf channels = v_load(query + i);
+                TQ_UNROLL
+                for (int row = 0; row < TQ_ROWS_AT_ONCE; row++) {
+                    sums[group + row] += channels * v_load(from + (size_t)row * (size_t)size + i);
+                }
             }
         }
         const vf before = v_load(scores + first);

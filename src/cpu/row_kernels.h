@@ -106,7 +106,7 @@ static inline void tq_read_levels(const uint8_t *indices, const float *levels, f
     uint32_t table[16];
     memcpy(table, levels, sizeof table);
     for (int i = 0; i < size; i += TQ_LANES) {
-        v_store(x + i, (vf)v_gather(table, v_load_bytes((const int8_t *)indices + i)) * factor);
+        v_store(x + i, (vf)v_gather(table, 16, v_load_bytes((const int8_t *)indices + i)) * factor);
     }
 }
 

@@ -5,9 +5,13 @@
 #include "cache/layout.h"
 #include "simd/simd.h"
 
-typedef uint8_t vb __attribute__((vector_size(TQ_LANES * 4)));
-
 enum { TQ_TILE_LEVEL_WORDS = TQ_MAX_HEAD_SIZE / 4 * TQ_TILE };
+
+// Tiles of one head are consecutive. Asking for the next one line by line keeps memory busy while this one is worked on.
+TQ_INLINE vu tq_load_plane(const uint32_t *words, size_t tile_bytes) {
+    __builtin_prefetch((const uint8_t *)words + tile_bytes, 0, 2);
+    return v_load_words(words);
+}
 
 // From four planes, the nibble of every bit position: nibbles[j] holds those of bit j and, above them, of bit j + 4.
 TQ_INLINE void tq_planes_to_nibbles(const vu planes[4], vu nibbles[4]) {
@@ -26,7 +30,7 @@ TQ_INLINE void tq_planes_to_nibbles(const vu planes[4], vu nibbles[4]) {
 
 // The levels of the 8 bit positions of a vector of codes, `stride` words apart. `back` holds the path planes of the
 // three channels before. `width` is a constant, so that the planes which it lacks cost nothing.
-TQ_INLINE void tq_expand(int width, const uint8_t *coarse, const vu *planes, const vu back[3], uint32_t *levels,
+TQ_INLINE void tq_expand(int width, vu coarse, vu fine_table, const vu *planes, const vu back[3], uint32_t *levels,
                          size_t stride) {
     const int fine_bits = tq_fine_bits(width);
     vu index[TQ_MAX_WIDTH + 2] = {TQ_SUBSET_LOW(planes[0], back[0], back[1], back[2]),
@@ -45,7 +49,7 @@ TQ_INLINE void tq_expand(int width, const uint8_t *coarse, const vu *planes, con
         vb bytes = (vb)v_lookup(coarse, coarse_nibbles[j % 4] >> j / 4 * 4 & 0x0F0F0F0F);
         if (fine_bits > 0) {
             const vu fine = fine_bits == 1 ? index[0] >> j & 0x01010101 : fine_nibbles[j % 4] >> j / 4 * 4 & 0x0F0F0F0F;
-            bytes += (vb)v_lookup(tq_codebooks[width].fine, fine);
+            bytes += (vb)v_lookup(fine_table, fine);
         }
         v_store_words(levels + (size_t)j * stride, (vu)bytes);
     }
@@ -74,18 +78,20 @@ TQ_INLINE void tq_expand(int width, const uint8_t *coarse, const vu *planes, con
 
 // `before` is the path plane of the 4 channels before the band.
 TQ_INLINE void tq_unpack_key_band(int width, const uint32_t *restrict codes, const uint32_t *restrict before,
-                                  uint32_t *restrict levels) {
+                                  size_t tile_bytes, uint32_t *restrict levels) {
+    const vu coarse = v_table(tq_codebooks[width].coarse);
+    const vu fine = v_table(tq_codebooks[width].fine);
     for (int quad = 0; quad < TQ_BAND / 4; quad++, before = codes, codes += width * TQ_PLANE_WORDS) {
         for (int word = 0; word < TQ_PLANE_WORDS; word += TQ_LANES) {
             vu planes[TQ_MAX_WIDTH];
             TQ_UNROLL
             for (int bit = 0; bit < width; bit++) {
-                planes[bit] = v_load_words(codes + bit * TQ_PLANE_WORDS + word);
+                planes[bit] = tq_load_plane(codes + bit * TQ_PLANE_WORDS + word, tile_bytes);
             }
             const vu earlier = v_load_words(before + word);
             const vu back[3] = {planes[0] << 8 | earlier >> 24, planes[0] << 16 | earlier >> 16,
                                 planes[0] << 24 | earlier >> 8};
-            tq_expand(width, tq_codebooks[width].coarse, planes, back, levels + quad * TQ_TILE + word, TQ_PLANE_WORDS);
+            tq_expand(width, coarse, fine, planes, back, levels + quad * TQ_TILE + word, TQ_PLANE_WORDS);
         }
     }
 }
@@ -94,26 +100,37 @@ TQ_INLINE void tq_unpack_key_band(int width, const uint32_t *restrict codes, con
 // `scales` gets a row of TQ_TILE for each band. Tokens of another basis come out as nonsense.
 static inline const uint32_t *tq_unpack_keys(const tq_side_layout *keys, tq_basis basis, const uint32_t *tile,
                                              uint32_t *buffer, float *scales) {
+    const int bands = tq_bands(keys);
     for (int word = 0; word < TQ_PLANE_WORDS; word += TQ_LANES) {
+        const vu exponents = tq_load_plane(tile + word, keys->tile_bytes);
+        vf factors[8];
+        TQ_UNROLL
         for (int j = 0; j < 8; j++) {
-            const vu exponent = v_load_words(tile + word) >> 4 * j & 0xF;
-            const vu broken = (vu)(exponent == TQ_EXPONENT_NAN);
-            for (int band = 0; band < tq_bands(keys); band++) {
-                const vu offset = v_load_words(tile + (1 + band) * TQ_PLANE_WORDS + word) >> 4 * j & 0xF;
-                const vu rung = exponent * TQ_RUNGS_PER_OCTAVE + offset + basis.rungs[band];
-                v_store_words(scales + band * TQ_TILE + 16 * j + word, rung << TQ_RUNG_SHIFT | broken);
+            const vu exponent = exponents >> 4 * j & 0xF;
+            factors[j] = (vf)((exponent + 127) << 23 | (vu)(exponent == TQ_EXPONENT_NAN));
+        }
+        for (int band = 0; band < bands; band++) {
+            const vu offsets = tq_load_plane(tile + (1 + band) * TQ_PLANE_WORDS + word, keys->tile_bytes);
+            const uint32_t rung = basis.rungs[band];
+            TQ_UNROLL
+            for (int j = 0; j < 8; j++) {
+                const vf scale = (vf)(((offsets >> 4 * j & 0xF) + rung) << TQ_RUNG_SHIFT);
+                v_store(scales + band * TQ_TILE + 16 * j + word, scale * factors[j]);
             }
         }
     }
     const uint32_t *codes = tile + tq_key_codes_offset(keys);
     if (keys->format == TQ_BYTES) {
+        for (int word = 0; word < keys->size / 4 * TQ_TILE; word += TQ_PLANE_WORDS) {
+            tq_load_plane(codes + word, keys->tile_bytes);
+        }
         return codes;
     }
     static const uint32_t start[TQ_PLANE_WORDS] = {0};
     const uint32_t *before = start;
-    for (int band = 0; band < tq_bands(keys); band++) {
+    for (int band = 0; band < bands; band++) {
         const int width = basis.widths[band];
-#define TQ_CALL(constant) tq_unpack_key_band(constant, codes, before, buffer + band * (TQ_BAND / 4) * TQ_TILE)
+#define TQ_CALL(constant) tq_unpack_key_band(constant, codes, before, keys->tile_bytes, buffer + band * (TQ_BAND / 4) * TQ_TILE)
         TQ_FOR_WIDTH(width, TQ_CALL)
 #undef TQ_CALL
         codes += TQ_BAND / 4 * width * TQ_PLANE_WORDS;
@@ -125,10 +142,9 @@ static inline const uint32_t *tq_unpack_keys(const tq_side_layout *keys, tq_basi
 TQ_INLINE void tq_unpack_value_run(int width, const tq_side_layout *values, const uint32_t *restrict codes, int first,
                                    int end, uint32_t *restrict levels) {
     const size_t size = (size_t)values->size;
-    uint8_t coarse[16];
-    for (int i = 0; i < 16; i++) {
-        coarse[i] = (uint8_t)(tq_codebooks[width].coarse[i] - TQ_LEVEL_ZERO + TQ_VALUE_BIAS);
-    }
+    const size_t tile_bytes = values->tile_bytes;
+    const vu coarse = (vu)((vb)v_table(tq_codebooks[width].coarse) - (TQ_LEVEL_ZERO - TQ_VALUE_BIAS));
+    const vu fine = v_table(tq_codebooks[width].fine);
     for (int row = 0; row < 4; row++) {
         const uint32_t *rows[TQ_MAX_WIDTH];
         TQ_UNROLL
@@ -140,7 +156,7 @@ TQ_INLINE void tq_unpack_value_run(int width, const tq_side_layout *values, cons
             vu back[3];
             TQ_UNROLL
             for (int bit = 0; bit < width; bit++) {
-                planes[bit] = v_load_words(rows[bit] + i);
+                planes[bit] = tq_load_plane(rows[bit] + i, tile_bytes);
             }
             TQ_UNROLL
             for (int k = 0; k < 3; k++) {
@@ -149,7 +165,7 @@ TQ_INLINE void tq_unpack_value_run(int width, const tq_side_layout *values, cons
                     back[k] &= (vu)((vi)v_lane_numbers() > k); // what lies before the row is no part of the path
                 }
             }
-            tq_expand(width, coarse, planes, back, levels + (size_t)row * 8 * size + (size_t)i, size);
+            tq_expand(width, coarse, fine, planes, back, levels + (size_t)row * 8 * size + (size_t)i, size);
         }
     }
 }

@@ -5,12 +5,16 @@
 
 #define TQ_VALUE_BIAS 0
 
-TQ_INLINE vu v_lookup(const uint8_t table[16], vu index) {
-    const __m256i entries = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)table));
-    return (vu)_mm256_shuffle_epi8(entries, (__m256i)index);
+TQ_INLINE vu v_table(const uint8_t entries[16]) {
+    return (vu)_mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)entries));
 }
 
-TQ_INLINE vu v_gather(const uint32_t *table, vi index) {
+TQ_INLINE vu v_lookup(vu table, vu index) {
+    return (vu)_mm256_shuffle_epi8((__m256i)table, (__m256i)index);
+}
+
+TQ_INLINE vu v_gather(const uint32_t *table, int size, vi index) {
+    (void)size;
     return (vu)_mm256_i32gather_epi32((const int *)table, (__m256i)index, 4);
 }
 

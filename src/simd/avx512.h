@@ -6,12 +6,26 @@
 #define TQ_LEVEL(name) name##_avx512
 #define TQ_VALUE_BIAS 0
 
-TQ_INLINE vu v_lookup(const uint8_t table[16], vu index) {
-    return (vu)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i *)table)), (__m512i)index);
+TQ_INLINE vu v_table(const uint8_t entries[16]) {
+    return (vu)_mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i *)entries));
 }
 
-TQ_INLINE vu v_gather(const uint32_t *table, vi index) {
-    return (vu)_mm512_i32gather_epi32((__m512i)index, table, 4);
+TQ_INLINE vu v_lookup(vu table, vu index) {
+    return (vu)_mm512_shuffle_epi8((__m512i)table, (__m512i)index);
+}
+
+// Permutes are several times as fast as the gather instruction.
+TQ_INLINE vu v_gather(const uint32_t *table, int size, vi index) {
+    vi parts[4];
+    TQ_UNROLL
+    for (int i = 0; i < 4; i++) {
+        const __m512i lower = (__m512i)v_load_words(table + 32 * i % size);
+        const __m512i upper = (__m512i)v_load_words(table + (32 * i + 16) % size);
+        parts[i] = (vi)_mm512_permutex2var_epi32(lower, (__m512i)index, upper);
+    }
+    const vi odd = index << 26 >> 31;
+    const vi whole = v_select_int(index > 63, v_select_int(odd, parts[3], parts[2]), v_select_int(odd, parts[1], parts[0]));
+    return (vu)(size > 32 ? whole : parts[0]);
 }
 
 TQ_INLINE vf v_load_halves(const uint16_t *from) {
@@ -45,6 +59,18 @@ TQ_INLINE vf v_select_bits(uint32_t bits, int first, vf yes, vf no) {
 TQ_INLINE uint32_t v_equal_bits(const uint16_t *from, uint16_t value) {
     return _mm512_cmpeq_epi16_mask((__m512i)v_load_words(from), _mm512_set1_epi16((short)value));
 }
+
+#ifndef TQ_EMULATE
+#define TQ_OWN_EXP2
+
+// The polynomial is a fit on [0, 1].
+TQ_INLINE vf v_exp2(vf x) {
+    const vf r = (vf)_mm512_reduce_ps((__m512)x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+    const vf fraction = 1.0F + r * (0.69304486F + r * (0.24128017F + r * (0.05224238F + r * 0.01342665F)));
+    const __mmask16 counts = _mm512_cmp_ps_mask((__m512)x, _mm512_set1_ps(-60), _CMP_NLT_UQ);
+    return (vf)_mm512_maskz_scalef_ps(counts, (__m512)fraction, (__m512)x);
+}
+#endif
 
 TQ_INLINE vi v_dot4(vi sum, vu unsigned_bytes, vu signed_bytes) {
     return (vi)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)unsigned_bytes, (__m512i)signed_bytes);

@@ -7,11 +7,16 @@
 #define TQ_DOT_IN_16_BITS 0
 #define TQ_VALUE_BIAS 64 // weights need all 8 bits, so values are made unsigned too
 
-TQ_INLINE vu v_lookup(const uint8_t table[16], vu index) {
-    return (vu)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)index);
+TQ_INLINE vu v_table(const uint8_t entries[16]) {
+    return v_load_words(entries);
 }
 
-TQ_INLINE vu v_gather(const uint32_t *table, vi index) {
+TQ_INLINE vu v_lookup(vu table, vu index) {
+    return (vu)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)index);
+}
+
+TQ_INLINE vu v_gather(const uint32_t *table, int size, vi index) {
+    (void)size;
     return (vu){table[index[0]], table[index[1]], table[index[2]], table[index[3]]};
 }
 

@@ -12,7 +12,16 @@
     }                                                                                                                  \
     return result
 
-TQ_INLINE vu v_gather(const uint32_t *table, vi index) {
+TQ_INLINE vu v_lookup(vu table, vu index) {
+    vb result;
+    for (int i = 0; i < 16; i++) {
+        result[i] = ((vb)table)[((vb)index)[i] % 16];
+    }
+    return (vu)result;
+}
+
+TQ_INLINE vu v_gather(const uint32_t *table, int size, vi index) {
+    (void)size;
     TQ_EACH_LANE(vu, table[index[lane]]);
 }
 

@@ -1,14 +1,16 @@
 // Vectors of TQ_LANES 32-bit lanes. Kernels are written once against this header and compiled once per CPU level.
 // The level's own header supplies what the compiler's vector operators cannot express:
 //
-//   v_lookup           a 16-entry byte table, indexed by every byte of a vector
-//   v_gather           a word table, indexed by every lane
-//   v_dot16            per lane, the sum over four vectors of four unsigned bytes times four signed bytes
+//   v_lookup           each 16 bytes of a vector as a table, indexed by each byte in the same part of another
+//   v_table            one table in every such part
+//   v_gather           a table of `size` words, a constant of 16 or 128, indexed by every lane
+//   v_dot16            per lane, the sum over four vectors of four bytes below 128 times four signed bytes
 //   v_dot16_start      the start value that makes v_dot16 subtract a constant from its unsigned bytes
 //   v_dot16_wide       the same for two signed operands that use all 8 bits, with v_dot16_wide_start
 //   v_dot16_weights    the same for weights and values, whose bytes are raised by TQ_VALUE_BIAS
 //   v_load_halves, v_store_halves, v_load_bytes, v_round, v_min, v_max, v_select_bits, v_equal_bits
 //
+// A level may also define TQ_OWN_EXP2 and supply v_exp2.
 // Where TQ_DOT_IN_16_BITS is set, v_dot16 sums each half of a lane in 16 bits, so its callers keep such sums in range.
 #pragma once
 
@@ -28,12 +30,20 @@
 #define TQ_LEVEL_HEADER "simd/portable.h"
 #endif
 
+// Vector registers, which set how many results a kernel keeps at once.
+#if defined(TQ_LEVEL_AVX512) || defined(TQ_LEVEL_NEON)
+#define TQ_REGISTERS 32
+#else
+#define TQ_REGISTERS 16
+#endif
+
 #define TQ_INLINE static inline __attribute__((always_inline))
-#define TQ_UNROLL _Pragma("GCC unroll 16")
+#define TQ_UNROLL _Pragma("GCC unroll 32")
 
 typedef float vf __attribute__((vector_size(TQ_LANES * 4)));
 typedef int32_t vi __attribute__((vector_size(TQ_LANES * 4)));
 typedef uint32_t vu __attribute__((vector_size(TQ_LANES * 4)));
+typedef uint8_t vb __attribute__((vector_size(TQ_LANES * 4)));
 
 TQ_INLINE vf v_load(const float *from) {
     vf v;
@@ -91,18 +101,49 @@ TQ_INLINE vi v_clamp_int(vi v, int low, int high) {
 
 #include TQ_LEVEL_HEADER
 
+// Lane i of the result is lane index[i] of a, or of b where it counts past a.
+TQ_INLINE vu v_shuffle(vu a, vu b, vu index) {
+#ifdef __clang__
+    vu shuffled = a;
+    TQ_UNROLL
+    for (unsigned i = 0; i < TQ_LANES; i++) {
+        shuffled[i] = index[i] < TQ_LANES ? a[index[i] % TQ_LANES] : b[index[i] % TQ_LANES];
+    }
+    return shuffled;
+#else
+    return __builtin_shuffle(a, b, index);
+#endif
+}
+
 // Exchanges lanes whose numbers differ by `stride`, a constant power of two.
 TQ_INLINE vf v_swap(vf v, unsigned stride) {
-#ifdef __clang__
-    vf swapped;
+    return (vf)v_shuffle((vu)v, (vu)v, v_lane_numbers() ^ stride);
+}
+
+// Exchanges the lanes of `a` that have the bit `stride` with the lanes of `b` that lack it.
+TQ_INLINE void v_exchange(vu *a, vu *b, unsigned stride) {
+    const vu lanes = v_lane_numbers();
+    const vu upper = (vu)((lanes & stride) != 0) & TQ_LANES;
+    const vu lower = v_shuffle(*a, *b, (lanes & ~stride) + upper);
+    *b = v_shuffle(*a, *b, (lanes | stride) + upper);
+    *a = lower;
+}
+
+TQ_INLINE void v_transpose(vu v[TQ_LANES]) {
     TQ_UNROLL
-    for (unsigned lane = 0; lane < TQ_LANES; lane++) {
-        swapped[lane] = v[lane ^ stride];
+    for (unsigned stride = TQ_LANES / 2; stride > 0; stride /= 2) {
+        TQ_UNROLL
+        for (unsigned i = 0; i < TQ_LANES; i++) {
+            if (!(i & stride)) {
+                v_exchange(&v[i], &v[i + stride], stride);
+            }
+        }
     }
-    return swapped;
-#else
-    return __builtin_shuffle(v, v_lane_numbers() ^ stride);
-#endif
+}
+
+// Transposes the bytes of each four lanes.
+TQ_INLINE vu v_transpose_bytes(vu v) {
+    return v_lookup(v, v_lane_numbers() % 4 * 0x01010101 + 0x0C080400);
 }
 
 TQ_INLINE float v_sum(vf v) {
@@ -125,24 +166,28 @@ TQ_INLINE float v_largest(vf v) {
 TQ_INLINE vf v_sum_each(vf v[TQ_LANES]) {
     TQ_UNROLL
     for (unsigned stride = TQ_LANES / 2; stride > 0; stride /= 2) {
-        const vi upper = (v_lane_numbers() & stride) != 0;
         TQ_UNROLL
         for (unsigned i = 0; i < stride; i++) {
-            v[i] = v_select(upper, v[i + stride], v[i]) + v_swap(v_select(upper, v[i], v[i + stride]), stride);
+            vu a = (vu)v[i];
+            vu b = (vu)v[i + stride];
+            v_exchange(&a, &b, stride);
+            v[i] = (vf)a + (vf)b;
         }
     }
     return v[0];
 }
 
-// 2^x for x <= 0, within one part in 10^5. It is exactly 0 below -100, which keeps later products clear of denormals, and
-// NaN stays NaN. The polynomial is a fit on [-0.5, 0.5].
+// 2^x for x below 100, within one part in 10^5. It is exactly 0 below -60, which keeps later products clear of denormals,
+// and NaN stays NaN. The polynomial is a fit on [-0.5, 0.5].
+#ifndef TQ_OWN_EXP2
 TQ_INLINE vf v_exp2(vf x) {
     const vf shifted = x + 0x1.8p23F;
     const vf r = x - (shifted - 0x1.8p23F);
     const vf fraction = 1.0F + r * (0.69312420F + r * (0.24022099F + r * (0.05590642F + r * 0.00958285F)));
     const vf power = (vf)(((vu)shifted << 23) + (127U << 23));
-    return (vf)((vi)(fraction * power) & ~(x < -100.0F));
+    return (vf)((vi)(fraction * power) & ~(x < -60.0F));
 }
+#endif
 
 // Scale bytes, one in each lane, as tq_scale_value reads them.
 TQ_INLINE vf v_scale_value(vu code) {

@@ -89,7 +89,7 @@ static void every_head_size_agrees_with_the_reference(void **state) {
     for (int i = 0; i < COUNT(sizes); i++) {
         const tq_config config = {.key_type = i % 2 ? TQ_TURBO3 : TQ_TURBO3_5, .value_type = i % 3 ? TQ_TURBO3 : TQ_TURBO3_5,
                                   .key_size = sizes[i][0], .value_size = sizes[i][1], .rope.halves = i % 2};
-        check_case((rig_options){.config = config}, 0.25);
+        check_case((rig_options){.config = config}, i < 2 ? 0.33 : 0.25); // few bands leave little choice of widths
     }
 }
 
