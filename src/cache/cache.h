@@ -19,6 +19,7 @@ typedef struct {
     int32_t cell;
     int32_t older; // the slots form a list by age
     int32_t newer;
+    float rating;    // above 0 for a sink: its share of attention
     int16_t lineage; // TQ_NONE until a step has been observed
     tq_tag frame;    // the frame that it will be sealed under, once that has been fitted
     uint8_t first;   // 1 to TQ_FIRST_TOKENS for the first tokens of a sequence, else 0

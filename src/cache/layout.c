@@ -6,7 +6,6 @@ enum {
     SHORT_CONTEXT = 8192,  // from here on, a turbo type may take half a bit more than its name says
     LONG_CONTEXT = 131072, // and from here, with heads of 128 or more, a quarter
     LEAST_WINDOW = 80,
-    LARGEST_WINDOW = 512,
     CELLS_PER_BASIS = 4096,
 };
 
@@ -45,8 +44,8 @@ static void derive_sizes(tq_layout *layout, int cells) {
 
     layout->cells = cells;
     layout->tiles = TQ_CEIL_DIV(cells, TQ_TILE);
-    // A frame is fitted on tokens that are still in the window.
-    layout->frame_length = TQ_MIN(TQ_TILE, (layout->window + 1) / TQ_SEAL_BATCH * TQ_SEAL_BATCH);
+    // A frame is fitted on tokens that are still in the window, beside its sinks.
+    layout->frame_length = TQ_MIN(TQ_TILE, layout->window - layout->window / TQ_WINDOW_PER_SINK);
     layout->frames = TQ_CEIL_DIV(cells, layout->frame_length);
     layout->bases = 1 + TQ_CEIL_DIV(cells, CELLS_PER_BASIS);
 }
@@ -71,7 +70,7 @@ static bool fit_window(tq_layout *layout, double code_bits) {
     const double allowance = cells >= LONG_CONTEXT && channels >= 2 * 128 ? 0.25 : 0.5;
     const double budget = (code_bits + allowance * channels) * layout->heads * cells / 8;
     tq_layout trial = *layout;
-    for (trial.window = LARGEST_WINDOW; trial.window >= LEAST_WINDOW; trial.window--) {
+    for (trial.window = TQ_LARGEST_WINDOW; trial.window >= LEAST_WINDOW; trial.window--) {
         derive_sizes(&trial, cells);
         if ((double)tq_layout_bytes(&trial) <= budget) {
             layout->window = trial.window;

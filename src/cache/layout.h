@@ -23,6 +23,8 @@ enum {
     TQ_QUADS = TQ_TILE / 4,
     TQ_MAX_BANDS = TQ_MAX_HEAD_SIZE / TQ_BAND,
     TQ_FIRST_TOKENS = 4, // of a sequence: they draw much attention for ever, so they stay in the window
+    TQ_LARGEST_WINDOW = 512,
+    TQ_WINDOW_PER_SINK = 8, // at most one in this many of a window's slots holds a sink
     TQ_SEAL_BATCH = 16,
     TQ_VALUE_SEED = 1,
 };

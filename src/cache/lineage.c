@@ -6,6 +6,7 @@
 
 enum {
     QUERY_HORIZON = 1024, // tokens over which the statistics of queries fade
+    INHERITED_TOKENS = 128, // what a parent's queries count for in a branch
     QUERY_STRIDE = 4,     // a large batch gives a sample of its tokens
     LARGE_BATCH = 64,
 };
@@ -39,6 +40,7 @@ static int branch(tq_cache *cache, int parent) {
     lineage->slots = 1; // holds the entry until the next count
     lineage->token = TQ_NONE;
     lineage->unattributed = lineage->restored = false;
+    lineage->queries = TQ_MIN(lineage->queries, INHERITED_TOKENS);
     tq_basis_hold(cache, lineage->basis);
     if (parent != TQ_NONE) {
         memcpy(tq_query_energy(cache, index, 0), tq_query_energy(cache, parent, 0), tq_lineage_bytes(&cache->layout));
@@ -49,8 +51,17 @@ static int branch(tq_cache *cache, int parent) {
 }
 
 int tq_lineage_unattributed(tq_cache *cache) {
-    const int lineage = branch(cache, TQ_NONE);
+    int best = TQ_NONE;
+    for (int i = 0, most = LARGE_BATCH; i < cache->lineage_end; i++) {
+        if (cache->lineages[i].slots > 0 && cache->lineages[i].queries >= most) {
+            most = cache->lineages[i].queries;
+            best = i;
+        }
+    }
+    // Another sequence's queries are a better guess than none.
+    const int lineage = branch(cache, best);
     cache->lineages[lineage].unattributed = true;
+    cache->lineages[lineage].keys = cache->lineages[lineage].next_fit = 0;
     return lineage;
 }
 
@@ -67,7 +78,8 @@ static int lineage_after(tq_cache *cache, int slot, int parent) {
     for (int between = cache->slots[slot].older; between != parent; between = cache->slots[between].older) {
         diverges |= cache->slots[between].lineage == lineage;
     }
-    return diverges ? branch(cache, lineage) : lineage;
+    // Sequences that share only their first tokens have nothing else in common.
+    return diverges ? branch(cache, cache->slots[parent].first ? TQ_NONE : lineage) : lineage;
 }
 
 static void place_new_slots(tq_cache *cache, const tq_mask *mask) {

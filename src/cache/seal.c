@@ -5,6 +5,7 @@
 #include "cache/frames.h"
 #include "cache/lineage.h"
 #include "cache/rows.h"
+#include "cache/sinks.h"
 #include "cache/window.h"
 #include "cache/workspace.h"
 
@@ -88,27 +89,7 @@ static void count_slots_to_seal(const tq_cache *cache, int *to_seal) {
     }
 }
 
-static void pick_due_slots(tq_cache *cache, const tq_attention *attention) {
-    tq_window_cancel_seal(cache);
-    const int scattered = gather_scattered_cells(cache);
-    tq_lineages_update(cache, attention);
-    int to_seal[TQ_MAX_LINEAGES];
-    count_slots_to_seal(cache, to_seal);
-    if (scattered != TQ_NONE && scattered < cache->lineage_end) {
-        to_seal[scattered] = cache->lineages[scattered].recent;
-    }
-    bool with_first[TQ_MAX_LINEAGES];
-    int total = 0;
-    for (int i = 0; i < cache->lineage_end; i++) {
-        with_first[i] = to_seal[i] > cache->lineages[i].recent;
-        total += to_seal[i];
-    }
-    for (int slot = cache->oldest; slot != TQ_NONE && cache->due_count < total; slot = cache->slots[slot].newer) {
-        tq_slot *entry = &cache->slots[slot];
-        entry->due = to_seal[entry->lineage] > 0 && (!entry->first || with_first[entry->lineage]);
-        to_seal[entry->lineage] -= entry->due;
-        cache->due_count += entry->due;
-    }
+static void give_frames(tq_cache *cache) {
     for (int slot = cache->oldest; slot != TQ_NONE && cache->due_count > 0; slot = cache->slots[slot].newer) {
         tq_slot *entry = &cache->slots[slot];
         if (!entry->due || entry->frame != TQ_TAG_EMPTY) {
@@ -120,6 +101,46 @@ static void pick_due_slots(tq_cache *cache, const tq_attention *attention) {
             entry->due = false; // it waits in the window until scattered frames have been gathered
             cache->due_count--;
         }
+    }
+}
+
+// Marks each lineage's oldest slots. Sinks go only with its whole window, and first tokens only after that.
+static void mark_due_slots(tq_cache *cache, const int *to_seal) {
+    int left[TQ_MAX_LINEAGES];
+    int total = 0;
+    for (int i = 0; i < cache->lineage_end; i++) {
+        left[i] = to_seal[i];
+        total += to_seal[i];
+    }
+    tq_window_cancel_seal(cache);
+    for (int slot = cache->oldest; slot != TQ_NONE && cache->due_count < total; slot = cache->slots[slot].newer) {
+        tq_slot *entry = &cache->slots[slot];
+        const int beyond_window = to_seal[entry->lineage] - cache->lineages[entry->lineage].recent;
+        entry->due = left[entry->lineage] > 0 && (entry->first ? beyond_window > 0 : entry->rating == 0 || beyond_window >= 0);
+        left[entry->lineage] -= entry->due;
+        cache->due_count += entry->due;
+    }
+    give_frames(cache); // before any becomes a sink, so that none needs a frame of its own later
+}
+
+static void pick_due_slots(tq_cache *cache, const tq_attention *attention) {
+    tq_window_cancel_seal(cache);
+    const int scattered = gather_scattered_cells(cache);
+    tq_lineages_update(cache, attention);
+    int to_seal[TQ_MAX_LINEAGES];
+    count_slots_to_seal(cache, to_seal);
+    if (scattered != TQ_NONE && scattered < cache->lineage_end) {
+        to_seal[scattered] = cache->lineages[scattered].recent;
+    }
+    mark_due_slots(cache, to_seal);
+    bool sinks_changed = false;
+    for (int i = 0; attention && i < cache->lineage_end; i++) {
+        if (to_seal[i] > 0 && cache->lineages[i].token != TQ_NONE) {
+            sinks_changed |= tq_sinks_review(cache, attention, i);
+        }
+    }
+    if (sinks_changed) {
+        mark_due_slots(cache, to_seal);
     }
 }
 

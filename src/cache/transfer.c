@@ -7,15 +7,16 @@
 #include "cache/lineage.h"
 #include "cache/rows.h"
 #include "cache/seal.h"
+#include "cache/sinks.h"
 #include "cache/window.h"
 
-enum { PLACE_BITS = 15, FOREIGN_ROWS_PER_SEAL = 256 };
+enum { PLACE_BITS = 15, SINK_PLACE = TQ_FIRST_TOKENS + 1, FOREIGN_ROWS_PER_SEAL = 256 };
 
 typedef enum { FOREIGN, ZERO, WINDOW, SEALED } origin;
 
 typedef struct {
     origin from;
-    int place; // a sealed key's frame, or a window row's place among the first tokens
+    int place; // a sealed key's frame, or a window row's place among the first tokens, or SINK_PLACE
 } row_label;
 
 static size_t row_length(const tq_cache *cache, tq_side side) {
@@ -84,7 +85,8 @@ static void put_label(tq_cache *cache, tq_side side, int cell, tq_half *row) {
         return;
     }
     const bool has_frame = side == TQ_KEYS && !in_window && tq_has_frames(&cache->layout);
-    const uint32_t place = in_window ? TQ_TAG_SLOT + cache->slots[tag - TQ_TAG_SLOT].first : has_frame ? tag : 0;
+    const tq_slot *slot = in_window ? &cache->slots[tag - TQ_TAG_SLOT] : NULL;
+    const uint32_t place = slot ? TQ_TAG_SLOT + (slot->rating > 0 ? SINK_PLACE : slot->first) : has_frame ? tag : 0;
     put_bits(row, place, PLACE_BITS);
     put_bits(row + PLACE_BITS, has_frame ? tq_frame_export(cache, tag) : layout_check(cache), TQ_CHECK_BITS);
     for (tq_side stored = TQ_KEYS; !in_window && stored <= TQ_VALUES; stored++) {
@@ -99,7 +101,7 @@ static row_label get_label(const tq_cache *cache, tq_side side, const tq_half *r
         const uint32_t place = get_bits(row, PLACE_BITS);
         const uint32_t check = get_bits(row + PLACE_BITS, TQ_CHECK_BITS);
         const bool has_frames = side == TQ_KEYS && tq_has_frames(&cache->layout);
-        if (check == layout_check(cache) && place >= TQ_TAG_SLOT && place <= TQ_TAG_SLOT + TQ_FIRST_TOKENS) {
+        if (check == layout_check(cache) && place >= TQ_TAG_SLOT && place <= TQ_TAG_SLOT + SINK_PLACE) {
             return (row_label){WINDOW, (int)place - TQ_TAG_SLOT};
         }
         if (has_frames ? tq_frame_is_exported(cache, place, check) : check == layout_check(cache) && place == 0) {
@@ -234,6 +236,9 @@ static void place_keys(tq_cache *cache, const import_run *run) {
         const int place = run->label.from == WINDOW ? run->label.place : cache->import_place;
         memset(tq_slot_row(cache, TQ_KEYS, 0, slot), 0, cache->layout.slot_bytes);
         cache->slots[slot].first = (uint8_t)(place <= TQ_FIRST_TOKENS ? place : 0);
+        if (run->label.from == WINDOW && place == SINK_PLACE) {
+            tq_sink_restore(&cache->slots[slot]);
+        }
         cache->lineages[cache->import_lineage].restored &= run->label.from == WINDOW;
         tq_lineage_join(cache, slot, cache->import_lineage);
     }

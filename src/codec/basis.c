@@ -47,15 +47,21 @@ static void smooth(const float *energy, int size, tq_rope rope, float *smoothed)
     }
 }
 
-// Without queries, assume that every channel matters alike: that holds however a model scales its channels.
+// Without queries, take them to be alike in all channels, except where keys are far above the usual size: models that
+// scale a channel of the keys up scale it down in the queries.
 static void smooth_statistics(const tq_key_statistics *statistics, float *query_energy, float *key_variance) {
     smooth(statistics->key_variance, statistics->size, statistics->rope, key_variance);
     if (statistics->query_energy) {
         smooth(statistics->query_energy, statistics->size, statistics->rope, query_energy);
         return;
     }
+    float logarithms = 0;
     for (int i = 0; i < statistics->size; i++) {
-        query_energy[i] = 1 / key_variance[i];
+        logarithms += log2f(key_variance[i]);
+    }
+    const float usual_limit = 4 * exp2f(logarithms / (float)statistics->size);
+    for (int i = 0; i < statistics->size; i++) {
+        query_energy[i] = 1 / fmaxf(key_variance[i], usual_limit);
     }
 }
 

@@ -4,11 +4,13 @@
 #include "cpu/level.h"
 #include "cpu/row_kernels.h"
 
-enum { KEY_CANDIDATES = 2, VALUE_CANDIDATES = 2 };
+// Scales that are tried: for keys from the second below the ideal one, for values from the first.
+enum { KEY_CANDIDATES = 4, VALUE_CANDIDATES = 3 };
 
 // One lane's worth of a batch.
 typedef struct {
     const tq_code_batch *batch;
+    tq_side side;
     int first;
     int count;
     int size;
@@ -74,10 +76,10 @@ static vf largest_magnitude(const vf *x, int size) {
     return largest;
 }
 
-// The codes nearest to a vector are shorter than it, which would flatten softmax. Stretching it first restores the
-// length on average.
+// The codes nearest to a vector are shorter than it, which would flatten softmax and shrink its output. Stretching it
+// first restores the length on average; keys do best with about half of that.
 static float stretch_for(const lanes *work, int width) {
-    return work->batch->known_scales ? 1 : 1 / sqrtf(1 - tq_codebooks[width].distortion);
+    return work->batch->known_scales ? 1 : powf(1 - tq_codebooks[width].distortion, work->side == TQ_KEYS ? -0.3F : -0.5F);
 }
 
 // Keeps a candidate in the lanes where it is better, and returns those lanes.
@@ -109,7 +111,7 @@ static void choose_key_scales(const lanes *work, tq_basis basis, vi *nibbles) {
         const vf peak = largest_magnitude(x, TQ_BAND);
         const vf scale = width == TQ_BYTE_WIDTH ? peak / TQ_BYTE_REACH
                                                 : root_mean_square(x, TQ_BAND) * (stretch_for(work, width) / tq_band_spread(width));
-        nibbles[1 + band] = ((vi)scale >> TQ_RUNG_SHIFT) + (width == TQ_BYTE_WIDTH) - basis.rungs[band];
+        nibbles[1 + band] = ((vi)scale >> TQ_RUNG_SHIFT) + (width == TQ_BYTE_WIDTH ? 1 : -1) - basis.rungs[band];
         highest = v_select_int(nibbles[1 + band] > highest, nibbles[1 + band], highest);
     }
     const vi excess = highest + spare - TQ_OFFSET_TOP;
@@ -324,6 +326,7 @@ static void encode_values(const tq_cache *cache, lanes *work) {
 void TQ_LEVEL(tq_encode)(const tq_cache *cache, tq_side side, const tq_code_batch *batch) {
     lanes work;
     work.batch = batch;
+    work.side = side;
     work.size = tq_side_of(cache, side)->size;
     for (work.first = 0; work.first < batch->count; work.first += TQ_LANES) {
         work.count = TQ_MIN(TQ_LANES, batch->count - work.first);

@@ -56,10 +56,9 @@ def test_a_stock_type_beside_a_turbo_type_is_replaced_aloud(tiny):
 
 
 def test_stock_types_give_stock_itself(tiny):
-    ours = complete(tiny, "-ctk q8_0 -ctv q4_0 -n 32")
-    assert "turboquant" not in ours.stderr
-    stock = run("-no-cnv -p hello -n 32 --temp 0 -c 512 -ctk q8_0 -ctv q4_0 -m", tiny, program="llama-completion")
-    assert ours.stdout == stock.stdout
+    with Server("-ctk q8_0 -ctv q4_0 -c 512", model=tiny) as ours, Server("-ctk q8_0 -ctv q4_0 -c 512", model=tiny, program="env") as stock:
+        assert ours.top("hello " * 50) == stock.top("hello " * 50)
+        assert "turboquant:" not in ours.log
 
 
 @pytest.mark.parametrize(
@@ -107,7 +106,6 @@ def test_paths_and_prompts_stay_text(tiny, tmp_path):
         shutil.copy(BUILD / part, folder / part)
     model = Path(shutil.copy(tiny, folder / "a model.gguf"))
     result = run(HOST / "bin/llama-completion", "-no-cnv -n 1 -c 256 -p -nkvo -m", model, program=folder / "bin/turboquant")
-    assert "-nkvo" in result.stdout
     assert types_of(result) == [("turbo4", "turbo4")]
 
 

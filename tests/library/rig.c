@@ -120,7 +120,8 @@ static void make_turned_row(const rig *host, bool is_key, int sequence, int posi
         const float gain = turns && pair % 11 == 3 && options->outlier_gain > 0 ? options->outlier_gain : 1;
         const float mean = is_key && channel >= 0 ? gaussian(traits + (uint64_t)i) : 0;
         row[i] = (gaussian(token + (uint64_t)i) + mean) * spread * (is_key ? gain : 1 / gain);
-        row[i] += is_key && turns && pair + 1 == rope.size / 2 ? options->key_bias : 0;
+        const float bias = is_key ? options->key_bias + host->key_lift[sequence] : options->query_bias;
+        row[i] += turns && pair + 1 == rope.size / 2 ? bias : 0;
         row[i] *= is_key ? host->key_factor[sequence] : 1;
     }
     turn(host, position, row, heads);

@@ -35,6 +35,7 @@ typedef struct {
     bool sinks;
     float outlier_gain; // of some key channels, undone in the queries
     float key_bias;     // in the slowest pair, which then stands still
+    float query_bias;   // in the same pair
 } rig_options;
 
 typedef struct {
@@ -53,6 +54,7 @@ typedef struct {
     int style[RIG_SEQUENCES];       // selects the statistics of what a sequence writes
     float key_factor[RIG_SEQUENCES]; // for tests of huge and broken rows
     float value_factor[RIG_SEQUENCES];
+    float key_lift[RIG_SEQUENCES]; // added to the key bias
 
     // The last batch.
     int tokens;

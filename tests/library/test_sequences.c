@@ -44,7 +44,7 @@ static void broken_or_huge_rows_never_reach_another_sequence(void **state) {
             rig_fill(host, 3, 400, 25);
             rig_probe(host, 0, 4);
             undisturbed = undisturbed ? undisturbed : rig_copy_output(host);
-            assert_true(relative_distance(host->output, undisturbed, rig_output_size(host)) == 0);
+            assert_below(relative_distance(host->output, undisturbed, rig_output_size(host)), 1e-5); // the order of sums
             rig_destroy(host);
         }
         free(undisturbed);
@@ -86,6 +86,24 @@ static void copies_and_roll_backs_keep_their_windows(void **state) {
         assert_below(rig_probe_error(host, sequence), 0.22);
     }
     assert_below(host->cache->frames_in_use, 30);
+    rig_destroy(host);
+}
+
+static void a_token_that_draws_much_attention_stays_precise(void **state) {
+    (void)state;
+    rig *host = rig_create((rig_options){.config = {TQ_TURBO2, TQ_TURBO2}, .query_bias = 4});
+    rig_fill(host, 1, 200, 50);
+    host->key_lift[0] = 20;
+    rig_step(host, 1, 1);
+    host->key_lift[0] = 0;
+    rig_fill(host, 1, 400, 10);
+    saved_sequence saved = rig_save(host, 0);
+    rig_remove(host, 0, 0, INT32_MAX);
+    rig_restore(host, 0, &saved, 0);
+    rig_fill(host, 1, 400, 100);
+    assert_true(tq_tag_is_slot(host->cache->tags[200]));
+    assert_below(rig_probe_error(host, 0), 0.15);
+    saved_free(&saved);
     rig_destroy(host);
 }
 
@@ -264,6 +282,7 @@ int main(void) {
         cmocka_unit_test(broken_or_huge_rows_never_reach_another_sequence),
         cmocka_unit_test(a_sealed_nan_still_shows_in_its_own_sequence),
         cmocka_unit_test(copies_and_roll_backs_keep_their_windows),
+        cmocka_unit_test(a_token_that_draws_much_attention_stays_precise),
         cmocka_unit_test(abandoned_sequences_give_up_their_windows),
         cmocka_unit_test(shifts_add_no_error_and_cannot_be_skipped),
         cmocka_unit_test(restores_into_other_cells_do_not_drift),

@@ -1,0 +1,137 @@
+#include "cache/sinks.h"
+
+#include "cache/mask.h"
+#include "cache/rows.h"
+
+enum { MOST_KEPT = TQ_FIRST_TOKENS + TQ_LARGEST_WINDOW / TQ_WINDOW_PER_SINK, MOST_RATED = MOST_KEPT + TQ_TILE, SAMPLED_HEADS = 16 };
+
+// Shares of the attention that goes to the rated slots. A rating moves by FADE of the way to each new share.
+static const float ENTRY_SHARE = 0.02F;
+static const float EXIT_SHARE = 0.004F;
+static const float FADE = 0.06F;
+
+// First tokens and sinks, then some due slots.
+typedef struct {
+    int kept;
+    int count;
+    int slots[MOST_RATED];
+    float shares[MOST_RATED];
+} field;
+
+void tq_sink_restore(tq_slot *slot) {
+    slot->rating = ENTRY_SHARE;
+}
+
+static float score_of(const tq_cache *cache, int head, int slot, const float *query) {
+    const tq_layout *layout = &cache->layout;
+    float key[TQ_MAX_HEAD_SIZE];
+    if (layout->shared) {
+        tq_row_load(cache, TQ_VALUES, tq_slot_row(cache, TQ_VALUES, head, slot), key);
+    }
+    tq_row_load(cache, TQ_KEYS, tq_slot_row(cache, TQ_KEYS, head, slot), key + layout->shared);
+    return cache->engine->dot(query, key, layout->shared + layout->keys.size);
+}
+
+// Each slot's share in a softmax over the field, as a mean over some query heads.
+static void measure_shares(const tq_cache *cache, const tq_attention *attention, int token, field *rated) {
+    const tq_layout *layout = &cache->layout;
+    const int slice = token / attention->mask->source.tokens;
+    const int row = token % attention->mask->source.tokens;
+    const int samples = TQ_MIN(attention->heads, SAMPLED_HEADS);
+    memset(rated->shares, 0, sizeof rated->shares);
+    for (int sample = 0; sample < samples; sample++) {
+        const int head = sample * attention->heads / samples;
+        float query[TQ_MAX_HEAD_SIZE];
+        memcpy(query, tq_query(attention, slice, row, head), (size_t)(layout->shared + layout->keys.size) * sizeof *query);
+        if (layout->shared) {
+            tq_row_rotate(cache, TQ_VALUES, query);
+        }
+        float weights[MOST_RATED];
+        const float sink = attention->sinks ? attention->sinks[head] : TQ_NO_SCORE;
+        float largest = sink;
+        for (int i = 0; i < rated->count; i++) {
+            const int slot = rated->slots[i];
+            weights[i] = tq_mask_sees(attention->mask, slice, row, cache->slots[slot].cell)
+                             ? score_of(cache, head / (attention->heads / layout->heads), slot, query) * attention->scale
+                             : -INFINITY;
+            largest = weights[i] > largest ? weights[i] : largest;
+        }
+        float total = expf(sink - largest);
+        for (int i = 0; i < rated->count; i++) {
+            weights[i] = expf(weights[i] - largest);
+            total += weights[i];
+        }
+        for (int i = 0; total >= 1 && i < rated->count; i++) {
+            rated->shares[i] += weights[i] / total / (float)samples;
+        }
+    }
+}
+
+// Lets due slots take free places among the sinks, or those of sinks with half their rating.
+static bool promote(tq_cache *cache, field *rated) {
+    const int places = cache->layout.window / TQ_WINDOW_PER_SINK;
+    bool changed = false;
+    for (int i = rated->kept; i < rated->count; i++) {
+        int sinks = 0;
+        int weakest = TQ_NONE;
+        for (int k = 0; rated->shares[i] >= ENTRY_SHARE && k < i; k++) {
+            const float rating = cache->slots[rated->slots[k]].rating;
+            sinks += rating > 0;
+            weakest = rating > 0 && (weakest == TQ_NONE || rating < cache->slots[weakest].rating) ? rated->slots[k] : weakest;
+        }
+        const bool full = sinks >= places && weakest != TQ_NONE;
+        if (rated->shares[i] >= (full ? fmaxf(ENTRY_SHARE, 2 * cache->slots[weakest].rating) : ENTRY_SHARE)) {
+            cache->slots[full ? weakest : rated->slots[i]].rating = 0;
+            cache->slots[rated->slots[i]].rating = rated->shares[i];
+            changed = true;
+        }
+    }
+    return changed;
+}
+
+static bool update_sinks(tq_cache *cache, const field *rated) {
+    bool changed = false;
+    for (int i = 0; i < rated->kept; i++) {
+        float *rating = &cache->slots[rated->slots[i]].rating;
+        if (*rating > 0) {
+            *rating += (rated->shares[i] - *rating) * FADE;
+            changed |= *rating < EXIT_SHARE;
+            *rating = *rating < EXIT_SHARE ? 0 : *rating;
+        }
+    }
+    return changed;
+}
+
+// Sinks beyond the lineage's places, as after it took over another's slots, lose theirs.
+static void gather_kept(tq_cache *cache, int lineage, field *rated) {
+    int places = cache->layout.window / TQ_WINDOW_PER_SINK;
+    rated->kept = 0;
+    for (int slot = cache->oldest; slot != TQ_NONE; slot = cache->slots[slot].newer) {
+        tq_slot *entry = &cache->slots[slot];
+        if (entry->lineage == lineage && entry->rating > 0 && (places-- <= 0 || rated->kept == MOST_KEPT)) {
+            entry->rating = 0;
+        } else if (entry->lineage == lineage && (entry->first || entry->rating > 0) && rated->kept < MOST_KEPT) {
+            rated->slots[rated->kept++] = slot;
+        }
+    }
+    rated->count = rated->kept;
+}
+
+bool tq_sinks_review(tq_cache *cache, const tq_attention *attention, int lineage) {
+    bool changed = false;
+    field rated;
+    gather_kept(cache, lineage, &rated);
+    for (int slot = cache->oldest; slot != TQ_NONE; slot = cache->slots[slot].newer) {
+        const tq_slot *entry = &cache->slots[slot];
+        if (entry->lineage == lineage && entry->due && !entry->first && entry->rating == 0) {
+            rated.slots[rated.count++] = slot;
+        }
+        if (rated.count > rated.kept && (rated.count == rated.kept + TQ_TILE || entry->newer == TQ_NONE)) {
+            measure_shares(cache, attention, cache->lineages[lineage].token, &rated);
+            changed |= update_sinks(cache, &rated);
+            changed |= promote(cache, &rated);
+            gather_kept(cache, lineage, &rated);
+        }
+    }
+    return changed;
+}
