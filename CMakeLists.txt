@@ -24,7 +24,7 @@ foreach(sanitizer ${TQ_SANITIZE})
 endforeach()
 
 # The kernels are compiled once for each CPU level.
-set(kernel_sources src/cpu/level.c src/cpu/encode.c)
+set(kernel_sources src/cpu/level.c src/cpu/encode.c src/cpu/weight_encode.c src/cpu/weight_products.c)
 set(vector_sources ${kernel_sources} src/cpu/attend.c src/cpu/decode.c)
 list(TRANSFORM vector_sources PREPEND ${PROJECT_SOURCE_DIR}/)
 
@@ -49,7 +49,8 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
     list(APPEND levels level_neon)
 endif()
 
-file(GLOB core_sources CONFIGURE_DEPENDS src/codec/*.c src/cache/*.c src/quantizer/*.c)
+file(GLOB core_sources CONFIGURE_DEPENDS src/codec/*.c src/cache/*.c src/quantizer/*.c src/weights/*.c)
+set_source_files_properties(src/weights/blocks.c PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 add_library(core OBJECT ${core_sources} src/system/pages.c)
 add_library(turboquant STATIC src/cpu/engines.c)
 target_link_libraries(turboquant PRIVATE core ${levels} PUBLIC m)
@@ -62,9 +63,9 @@ set_target_properties(plugin PROPERTIES OUTPUT_NAME turboquant-plugin)
 
 find_package(Threads REQUIRED)
 file(GLOB command_sources CONFIGURE_DEPENDS src/cli/*.c)
-add_executable(command ${command_sources} src/settings/settings.c src/weights/gguf.c)
+add_executable(command ${command_sources} src/settings/settings.c)
 target_compile_definitions(command PRIVATE TQ_HOST_FOLDER="llama.cpp-v1.0.0")
-target_link_libraries(command PRIVATE turboquant Threads::Threads)
+target_link_libraries(command PRIVATE turboquant Threads::Threads ${CMAKE_DL_LIBS})
 set_target_properties(command PROPERTIES OUTPUT_NAME turboquant)
 
 if(TQ_TESTS)

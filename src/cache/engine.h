@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cache/cache.h"
+#include "weights/matrix.h"
 
 enum {
     TQ_TASK_ROWS = 64,  // queries that share one unpacking of a tile
@@ -69,6 +70,14 @@ struct tq_engine {
     // For the plain quantizers: the index of the level nearest to each x * factor, and levels[index] * factor.
     void (*find_levels)(const float *x, float factor, const float *levels, int level_count, uint8_t *indices, int size);
     void (*read_levels)(const uint8_t *indices, const float *levels, float factor, float *x, int size);
+
+    // TQ weights. Finite rows become blocks as a file holds them; `importance` has an entry per column, or is NULL.
+    void (*encode_weights)(tq_weight_type type, const float *values, size_t rows, size_t columns, const float *importance,
+                           uint8_t *bytes);
+    // Rotates and rounds a vector, into TQ_INPUT_WORDS for each block.
+    void (*prepare_input)(const float *values, size_t blocks, uint32_t *words);
+    // Products past the group's rows are undefined.
+    void (*multiply_weights)(tq_group group, const uint32_t *const *inputs, int count, float products[][TQ_GROUP]);
 };
 
 // NULL if this machine has no such engine.

@@ -9,5 +9,7 @@ int launch_bench(const char *program, list arguments);
 int command_eval(list arguments);
 int command_size(list arguments);
 int command_bench(list arguments);
+int command_quantize(list arguments);
+int command_convert(list arguments);
 
-extern const char eval_help[], size_help[], bench_help[];
+extern const char eval_help[], size_help[], bench_help[], quantize_help[], convert_help[];

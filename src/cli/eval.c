@@ -22,7 +22,7 @@ const char eval_help[] =
     "\n"
     "    turboquant eval -m model.gguf -f notes.txt -c 8192 --plot quality.svg\n";
 
-enum { TEXT_BYTES_PER_TOKEN = 64, SECONDS_BETWEEN_NOTES = 5 };
+enum { MOST_TRIES = 4, TEXT_BYTES_PER_TOKEN = 64, SECONDS_BETWEEN_NOTES = 5 };
 
 // A divergence at which about one top token in 25 changes.
 static const double ACCEPTABLE_DIVERGENCE = 0.005;
@@ -104,27 +104,32 @@ static const char *write_clean_copy(gguf_span text, const request *asked, const 
     return path;
 }
 
-static captured run_perplexity(const request *asked, const char *type, list more, double *seconds) {
+// llama.cpp's logger can lose its last lines when a quick run exits, so a run that lacks `last_label` is repeated.
+static captured run_perplexity(const request *asked, const char *type, list more, const char *last_label, double *seconds) {
     list command = host_command(asked, "llama-perplexity", type, asked->context);
     PUSH(&command, "--chunks", "1", "--no-escape", index_of(asked->passed_on, "-ub") < 0 ? "-ub" : NULL, "64");
     push_each(&command, (const char *const *)more.items);
-    const double start = seconds_now();
-    const captured run = capture(command, (capture_options){.with_errors = true});
-    *seconds = seconds_now() - start;
-    return run;
+    for (int tries = 1;; tries++) {
+        const double start = seconds_now();
+        const captured run = capture(command, (capture_options){.with_errors = true});
+        *seconds = seconds_now() - start;
+        if (run.status != 0 || strstr(run.output, last_label) || tries == MOST_TRIES) {
+            return run;
+        }
+    }
 }
 
 static double write_reference(const request *asked, const char *text, const char *logits) {
     list more = {0};
     double seconds = 0;
     PUSH(&more, "-f", text, "--kl-divergence-base", logits);
-    const captured run = run_perplexity(asked, "f16", more, &seconds);
+    const captured run = run_perplexity(asked, "f16", more, "per pass", &seconds);
     const double tokens = number_after(run.output, "tokenizes to only ");
     if (!isnan(tokens)) {
         refuse("the text has about %.0f tokens, and -c %d needs that many; give a longer text or a smaller -c", tokens / 2,
                asked->context);
     }
-    if (run.status != 0 || !strstr(run.output, "Final estimate")) {
+    if (run.status != 0 || !strstr(run.output, "per pass")) {
         fail("llama-perplexity failed with an f16 cache:%s", last_lines(run.output));
     }
     return seconds;
@@ -154,11 +159,11 @@ static result measure(const request *asked, const char *type, const char *logits
     result found = {.type = type, .packed = choice.packed};
     list more = {0};
     PUSH(&more, "--kl-divergence", "--kl-divergence-base", logits);
-    const captured run = run_perplexity(asked, type, more, &found.seconds);
+    const captured run = run_perplexity(asked, type, more, "Same top p:", &found.seconds);
     found.mean = number_after(run.output, "Mean    KLD:");
     found.tail = number_after(run.output, "99.9%   KLD:");
     found.same_top = number_after(run.output, "Same top p:");
-    if (run.status != 0 || isnan(found.mean)) {
+    if (run.status != 0 || isnan(found.same_top)) {
         note("%s gave no result:%s", type, last_lines(run.output));
         found.mean = NAN;
     }
@@ -258,7 +263,7 @@ static void check_request(const request *asked, const char *folder) {
         }
         choice_of(asked->types.items[i]);
     }
-    const gguf_header header = read_model(asked->model);
+    const gguf_header header = read_header(asked->model);
     const uint64_t vocabulary = gguf_number(&header, "tokenizer.ggml.tokens", 0);
     const double needed = (double)(vocabulary + 8) * asked->context + MIB;
     if ((double)free_disk_bytes(folder) < needed) {

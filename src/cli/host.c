@@ -67,20 +67,3 @@ list check_plugin_loads(const char *program, const char *ours) {
     }
     return stock;
 }
-
-gguf_header read_model(const char *path) {
-    gguf_header header;
-    const char *error = gguf_parse(map_file(path), &header);
-    if (error) {
-        fail("cannot read the model %s: %s", quoted(path), error);
-    }
-    return header;
-}
-
-int count_layers(const char *path) {
-    gguf_header header = {0};
-    const gguf_span file = path ? try_map_file(path) : (gguf_span){0};
-    const uint64_t layers = file.data && !gguf_parse(file, &header) ? gguf_model_number(&header, "block_count", 0) : 0;
-    gguf_free(&header);
-    return layers < INT16_MAX ? (int)layers : 0;
-}

@@ -1,6 +1,7 @@
 // Finding llama.cpp's programs, and getting them to load the plug-in.
 #pragma once
 
+#include "cli/model.h"
 #include "cli/system.h"
 
 // A path is used as it is. A name is looked up on PATH, then in the host that `make host` builds.
@@ -11,12 +12,6 @@ void load_plugin_with(list devices);
 
 // Asks the program for its devices, and stops with the cause unless `ours` is among them. Returns the stock ones.
 list check_plugin_loads(const char *program, const char *ours);
-
-// The header of a model; stops if the file is unreadable or damaged.
-gguf_header read_model(const char *path);
-
-// A model's layers, or 0 if that cannot be told.
-int count_layers(const char *path);
 
 // The last few lines of a program's output, indented, for an error message.
 char *last_lines(const char *output);

@@ -1,18 +1,31 @@
 // turboquant PROGRAM ARGS...: sets the environment, then becomes the program.
 #include "cli/commands.h"
 #include "cli/host.h"
+#include "cli/hosted.h"
 #include "cli/plan.h"
 #include "cli/presets.h"
 
 #include <string.h>
 
-static void give_notes(const char *program, const options *asked) {
+static void give_notes(const char *program, const options *asked, list devices) {
     const char *fit = asked->values[OPTION_FIT];
+    const bool packs = devices.count > 1 || strcmp(devices.items[0], WEIGHTS_DEVICE) != 0;
     if (!is_off(fit) && (fit || !asked->values[OPTION_CONTEXT])) {
-        note("--fit is off, since it would count the cache as f16; `turboquant size` finds the -c that fits");
+        note("--fit is off, since it would miscount what we hold; `turboquant size` finds the -c that fits");
     }
-    if (strstr(name_of(program), "server") && !asked->values[OPTION_CACHE_RAM]) {
+    if (packs && strstr(name_of(program), "server") && !asked->values[OPTION_CACHE_RAM]) {
         note("the server also keeps idle prompts in RAM as f16, up to 8192 MiB; --cache-ram sets that limit");
+    }
+}
+
+static void replace_model(list command, const options *flags, const options *environment, option which) {
+    for (int i = 0; i < command.count; i++) {
+        if (command.items[i] == flags->values[which]) {
+            command.items[i] = (char *)hosted_path(command.items[i]);
+        }
+    }
+    if (environment->values[which] && !flags->values[which]) {
+        set_variable(option_variable(which), format("%s", hosted_path(environment->values[which])));
     }
 }
 
@@ -27,6 +40,7 @@ int launch(const char *program, list arguments) {
         push(&command, arguments.items[0]);
         replace_process(command);
     }
+    host_models_for(program);
     if (strncmp(name_of(program), "llama-bench", strlen("llama-bench")) == 0) {
         return launch_bench(program, arguments);
     }
@@ -50,7 +64,9 @@ int launch(const char *program, list arguments) {
         check_environment();
         load_plugin_with(devices);
         check_stock_devices(check_plugin_loads(program, devices.items[0]));
-        give_notes(program, &asked);
+        give_notes(program, &asked, devices);
+        replace_model(command, &flags, &environment, OPTION_MODEL);
+        replace_model(command, &flags, &environment, OPTION_DRAFT_MODEL);
     }
     // By variable, because a router's flags would override its presets.
     for (option which = 0; which < MANAGED_OPTIONS; which++) {

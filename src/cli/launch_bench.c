@@ -3,6 +3,7 @@
 // joined to the first.
 #include "cli/commands.h"
 #include "cli/host.h"
+#include "cli/hosted.h"
 #include "cli/merge.h"
 #include "cli/plan.h"
 
@@ -12,10 +13,11 @@ typedef struct {
     list values[OPTION_COUNT];
     list rest;
     const char *output_format;
+    const char *stock_device; // for runs with a stock cache
 } bench_arguments;
 
 static bench_arguments read_arguments(list arguments) {
-    bench_arguments read = {.output_format = "md"};
+    bench_arguments read = {.output_format = "md", .stock_device = "none"};
     for (int i = 0; i < arguments.count; i++) {
         const char *flag = arguments.items[i];
         const option which = option_for_flag(flag);
@@ -26,6 +28,14 @@ static bench_arguments read_arguments(list arguments) {
         } else if (value) {
             read.output_format = value;
         }
+        if (which == OPTION_MODEL) {
+            const list models = split(value, ',');
+            for (int k = 0; k < models.count; k++) {
+                read.stock_device = has_tq_weights(models.items[k]) ? WEIGHTS_DEVICE : read.stock_device;
+                models.items[k] = (char *)hosted_path(models.items[k]);
+            }
+            value = join(models, ",");
+        }
         if (which != OPTION_KEYS && which != OPTION_VALUES) {
             PUSH(&read.rest, flag, value);
         }
@@ -33,13 +43,14 @@ static bench_arguments read_arguments(list arguments) {
     return read;
 }
 
-// Each value of each list must suit a packed cache.
-static void check_lists(const bench_arguments *read) {
+// Each value of each list must suit our devices.
+static void check_lists(const bench_arguments *read, list ours) {
+    const char *type = ours.count > 1 || strcmp(ours.items[0], WEIGHTS_DEVICE) != 0 ? "turbo4" : "f16";
     const list models = read->values[OPTION_MODEL];
     for (option which = OPTION_DEVICE; which < OPTION_MODEL; which++) {
         for (int i = 0; i < read->values[which].count * (models.count ? models.count : 1); i++) {
             const char *value = read->values[which].items[i % read->values[which].count];
-            options asked = {.values = {[OPTION_MODEL] = models.count ? models.items[i / read->values[which].count] : NULL}};
+            options asked = {.values = {[OPTION_KEYS] = type, [OPTION_MODEL] = models.count ? models.items[i / read->values[which].count] : NULL}};
             list devices = {0};
             asked.values[which] = which != OPTION_OFFLOAD ? value : is_off(value) ? "on" : "off";
             plan_options(&asked, &devices);
@@ -68,12 +79,13 @@ int launch_bench(const char *program, list arguments) {
     cache_choice *stock_pairs = allocate((size_t)pair_count, sizeof *stock_pairs);
     int stock_count = 0;
     list ours = {0};
+    PUSH(&ours, strcmp(read.stock_device, WEIGHTS_DEVICE) == 0 ? WEIGHTS_DEVICE : NULL);
     list devices = {0};
     for (int i = 0; i < pair_count; i++) {
         const cache_choice choice =
             choose_cache(keys.count ? keys.items[i / value_count] : environment.values[OPTION_KEYS],
                          values.count ? values.items[i % value_count] : environment.values[OPTION_VALUES]);
-        const char *device = choice.packed ? choice.device : "none";
+        const char *device = choice.packed ? choice.device : read.stock_device;
         if (strcmp(choice.stock[TQ_KEYS], "f16") != 0 || strcmp(choice.stock[TQ_VALUES], "f16") != 0) {
             stock_pairs[stock_count++] = choice;
         } else if (index_of(devices, device) < 0) {
@@ -89,22 +101,29 @@ int launch_bench(const char *program, list arguments) {
         PUSH(&command, "-ctv", values.count ? lower_case(join(values, ",")) : choose_cache("f16", environment.values[OPTION_VALUES]).stock[TQ_VALUES]);
         replace_process(command);
     }
-    check_lists(&read);
+    check_environment();
+    check_lists(&read, ours);
     if (index_of(arguments, "-fitt") >= 0 || index_of(arguments, "--fit-target") >= 0) {
         refuse("--fit-target would count the cache as f16 and could leave layers uncompressed; drop it");
     }
-    check_environment();
     load_plugin_with(ours);
     check_stock_devices(check_plugin_loads(program, ours.items[0]));
 
-    const list first = run_with(program, &read, choose_cache("f16", "f16"), join(devices, ","));
-    if (stock_count == 0) {
-        replace_process(first);
+    list *runs = allocate((size_t)stock_count + 1, sizeof *runs);
+    int run_count = 0;
+    if (devices.count > 0) {
+        runs[run_count++] = run_with(program, &read, choose_cache("f16", "f16"), join(devices, ","));
+    }
+    for (int i = 0; i < stock_count; i++) {
+        runs[run_count++] = run_with(program, &read, stock_pairs[i], read.stock_device);
+    }
+    if (run_count == 1) {
+        replace_process(runs[0]);
     }
     list outputs = {0};
     int status = 0;
-    for (int i = -1; i < stock_count && status == 0; i++) {
-        const captured run = capture(i < 0 ? first : run_with(program, &read, stock_pairs[i], "none"), (capture_options){0});
+    for (int i = 0; i < run_count && status == 0; i++) {
+        const captured run = capture(runs[i], (capture_options){0});
         push(&outputs, run.output);
         status = run.status;
     }

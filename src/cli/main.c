@@ -14,6 +14,8 @@ static const struct {
     {"eval", command_eval, eval_help, "measure each type's accuracy on your model, and recommend one"},
     {"size", command_size, size_help, "print each type's cache size, or the longest context that fits"},
     {"bench", command_bench, bench_help, "time the kernels, or a model with and without a packed cache"},
+    {"quantize", command_quantize, quantize_help, "write a model with TQ3_1S or TQ4_1S weights"},
+    {"convert", command_convert, convert_help, "turn such a model into one that any llama.cpp runs"},
 };
 
 enum { COMMANDS = sizeof commands / sizeof *commands };
@@ -28,6 +30,7 @@ static void print_help(FILE *to) {
           "\n"
           "-ctk and -ctv take turbo2, turbo2.5, turbo3, turbo3.5 and turbo4 beside the stock types.\n"
           "With neither given, both are turbo4. With one given, the other is f16.\n"
+          "The model may have TQ3_1S or TQ4_1S weights.\n"
           "\n"
           "Subcommands, each with --help:\n",
           to);

@@ -83,7 +83,7 @@ options options_from_environment(void) {
     options found = {0};
     for (option which = 0; which < OPTION_COUNT; which++) {
         const char *value = table[which].variable ? getenv(table[which].variable) : NULL;
-        found.values[which] = value && *value ? value : NULL;
+        found.values[which] = value && *value ? format("%s", value) : NULL;
     }
     found.values[OPTION_OFFLOAD] = getenv(NO_OFFLOAD_VARIABLE) ? "off" : found.values[OPTION_OFFLOAD];
     return found;

@@ -140,8 +140,8 @@ void check_environment(void) {
 void check_stock_devices(list devices) {
     const char *engine = getenv(ENGINE_VARIABLE);
     if (devices.count > 0 && !(engine && *engine)) {
-        refuse("this llama.cpp would use %s, but a packed cache runs on the CPU only. Set " ENGINE_VARIABLE
-               "=cpu to run the whole model on the CPU, or use -ctk q8_0 -ctv q8_0",
+        refuse("this llama.cpp would use %s, but a packed cache and TQ weights run on the CPU only. Set " ENGINE_VARIABLE
+               "=cpu to run the whole model on the CPU, or use -ctk q8_0 -ctv q8_0, after `turboquant convert` for TQ weights",
                join(devices, ", "));
     }
 }
@@ -149,10 +149,10 @@ void check_stock_devices(list devices) {
 static void place(options *plan, cache_choice choice, option keys, option device, option layers, list *devices) {
     plan->values[keys] = choice.stock[TQ_KEYS];
     plan->values[keys + 1] = choice.stock[TQ_VALUES];
-    if (choice.packed) {
+    plan->values[OPTION_FLASH] = choice.packed ? "on" : plan->values[OPTION_FLASH];
+    if (choice.device) {
         plan->values[device] = choice.device;
         plan->values[layers] = "999";
-        plan->values[OPTION_FLASH] = "on";
         plan->values[OPTION_FIT] = "off";
         if (index_of(*devices, choice.device) < 0) {
             push(devices, choice.device);
@@ -160,12 +160,29 @@ static void place(options *plan, cache_choice choice, option keys, option device
     }
 }
 
+// TQ weights need one of our devices, whatever the cache.
+static cache_choice with_weights(cache_choice choice, const options *asked, option model, option device) {
+    if (choice.packed || !has_tq_weights(asked->values[model])) {
+        return choice;
+    }
+    if (asked->values[OPTION_RPC] || (asked->values[device] && strcmp(lower_case(asked->values[device]), "none") != 0)) {
+        refuse("TQ weights run on this machine's CPU only; drop --rpc and %s, or make a stock file with `turboquant convert`", option_flag(device));
+    }
+    if (asked->values[OPTION_MOE_CACHE] && !is_off(asked->values[OPTION_MOE_CACHE])) {
+        refuse("--moe-cache-mib cannot hold TQ weights; use --moe-cache-mib 0");
+    }
+    choice.device = WEIGHTS_DEVICE;
+    return choice;
+}
+
 options plan_options(const options *asked, list *devices) {
     const char *const *values = asked->values;
     const bool has_draft_model = values[OPTION_DRAFT_MODEL] || values[OPTION_DRAFT_REPOSITORY];
     const bool draft_named = values[OPTION_DRAFT_KEYS] || values[OPTION_DRAFT_VALUES];
-    const cache_choice target = choose_cache(values[OPTION_KEYS], values[OPTION_VALUES]);
-    const cache_choice draft = draft_named ? choose_cache(values[OPTION_DRAFT_KEYS], values[OPTION_DRAFT_VALUES]) : target;
+    const cache_choice cache = choose_cache(values[OPTION_KEYS], values[OPTION_VALUES]);
+    const cache_choice draft_cache = draft_named ? choose_cache(values[OPTION_DRAFT_KEYS], values[OPTION_DRAFT_VALUES]) : cache;
+    const cache_choice target = with_weights(cache, asked, OPTION_MODEL, OPTION_DEVICE);
+    const cache_choice draft = with_weights(draft_cache, asked, OPTION_DRAFT_MODEL, OPTION_DRAFT_DEVICE);
     options plan = *asked;
     if (target.packed || draft.packed) {
         check_packable(asked);
@@ -182,8 +199,8 @@ options plan_options(const options *asked, list *devices) {
         }
         place(&plan, draft, OPTION_DRAFT_KEYS, OPTION_DRAFT_DEVICE, OPTION_DRAFT_LAYERS, devices);
         // Left alone, either would take the other's device, and its types with it.
-        if (target.packed != draft.packed) {
-            const option stock = target.packed ? OPTION_DRAFT_DEVICE : OPTION_DEVICE;
+        if (!target.device != !draft.device) {
+            const option stock = target.device ? OPTION_DRAFT_DEVICE : OPTION_DEVICE;
             plan.values[stock] = plan.values[stock] ? plan.values[stock] : "none";
         }
     } else if (draft_named) {

@@ -7,7 +7,7 @@
 typedef struct {
     bool packed;
     type_pair pair;       // if packed
-    const char *device;   // if packed
+    const char *device;   // if packed, or with TQ weights
     const char *stock[2]; // if not, by side
 } cache_choice;
 

@@ -1,12 +1,10 @@
 #include "cli/presets.h"
 
+#include "cli/hosted.h"
 #include "cli/plan.h"
 #include "cli/system.h"
-#include "codec/numbers.h"
 
 #include <string.h>
-
-enum { LARGEST_FILE = 16 << 20 };
 
 typedef struct {
     const char *header; // NULL for the lines before the first
@@ -23,13 +21,7 @@ static bool is_shared(const section *part) {
 }
 
 static section *read_sections(const char *path, int *count) {
-    const gguf_span file = map_file(path);
-    if (file.size > LARGEST_FILE || memchr(file.data, '\0', file.size)) {
-        refuse("the presets in %s are not UTF-8 text of up to 16 MiB", quoted(path));
-    }
-    char *text = format("%.*s", (int)file.size, (const char *)file.data);
-    text += strncmp(text, "\xEF\xBB\xBF", 3) == 0 ? 3 : 0;
-    const list lines = split(join(split(text, '\r'), "\n"), '\n');
+    const list lines = read_lines(path);
     section *sections = allocate((size_t)lines.count + 2, sizeof *sections);
     *count = 1;
     for (int i = 0; i < lines.count; i++) {
@@ -39,8 +31,13 @@ static section *read_sections(const char *path, int *count) {
         const char *value = line + key_length + 1;
         if (line[0] == '[') {
             sections[(*count)++].header = line;
-        } else if (line[key_length] != '=' || set_from_preset(&part->given, trimmed(line, key_length),
-                                                              trimmed(value, strcspn(value, ";#"))) >= MANAGED_OPTIONS) {
+            continue;
+        }
+        const char *key = trimmed(line, key_length);
+        const option which = line[key_length] == '=' ? set_from_preset(&part->given, key, trimmed(value, strcspn(value, ";#"))) : NO_OPTION;
+        if (which == OPTION_MODEL || which == OPTION_DRAFT_MODEL) {
+            push(&part->lines, format("%s = %s", key, hosted_path(part->given.values[which])));
+        } else if (which >= MANAGED_OPTIONS) {
             push(&part->lines, line);
         }
     }
@@ -88,11 +85,7 @@ const char *translate_presets(const char *path, options environment, options fla
         }
     }
     const char *text = format("%s\n", join(copy, "\n"));
-    uint64_t hash = 0;
-    for (const char *c = text; *c; c++) {
-        hash = tq_mix(hash + (unsigned char)*c);
-    }
-    const char *translated = cache_path(format("presets/%016llx.ini", (unsigned long long)hash));
+    const char *translated = cache_path(format("presets/%016llx.ini", (unsigned long long)hash_of(text)));
     make_folders(folder_of(translated));
     write_file(translated, text, strlen(text), true);
     return translated;

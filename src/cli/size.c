@@ -184,7 +184,7 @@ int command_size(list arguments) {
     if (!asked.model) {
         refuse("size needs a model, as in: turboquant size -m model.gguf -c 32768");
     }
-    const gguf_header header = read_model(asked.model);
+    const gguf_header header = read_header(asked.model);
     const uint64_t trained = gguf_model_number(&header, "context_length", 0);
     asked.model_layers = count_layers(asked.model);
     print_sizes(&asked, context ? context : (int)(trained < TQ_MAX_CELLS ? trained : TQ_MAX_CELLS), memory, json);

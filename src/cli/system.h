@@ -23,11 +23,31 @@ uint64_t free_disk_bytes(const char *folder);
 gguf_span try_map_file(const char *path);
 gguf_span map_file(const char *path);
 
+// A text's lines, trimmed, with no byte order mark. Refuses what is not UTF-8 text of up to 16 MiB.
+list read_lines(const char *path);
+
+char *absolute_path(const char *path);
+bool is_same_file(const char *a, const char *b);
+
+// A number that changes when the file does.
+uint64_t file_stamp(const char *path);
+
+// Removes all that a folder holds but `kept`.
+void remove_others_in(const char *folder, const char *kept);
+
 // A new empty file that is removed when the command ends, even by a signal, unless it has been renamed.
 char *temporary_file(const char *prefix);
 
-// Renames a temporary file. Only its owner may read a secret one.
-void publish_file(const char *temporary, const char *path, bool secret);
+// A file that is written under a temporary name. What is never written reads as zeros.
+typedef struct {
+    const char *path;
+    const char *temporary;
+    int descriptor;
+} output_file;
+
+output_file start_output(const char *path, uint64_t size);
+void write_at(output_file file, uint64_t offset, const void *data, size_t size); // from any thread
+void finish_output(output_file file, bool secret);                               // only its owner may read a secret one
 
 // Writes the whole file or none of it.
 void write_file(const char *path, const char *text, size_t size, bool secret);
@@ -36,6 +56,10 @@ void write_file(const char *path, const char *text, size_t size, bool secret);
 
 // NULL if no folder of PATH has it.
 char *search_path(const char *name);
+
+// A shared library that was built or installed with the program.
+void *load_library_of(const char *program, const char *name);
+void *find_symbol(void *library, const char *name);
 
 // A NULL value removes the variable.
 void set_variable(const char *name, const char *value);

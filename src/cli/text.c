@@ -1,5 +1,7 @@
 #include "cli/text.h"
 
+#include "codec/numbers.h"
+
 #include <ctype.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -98,6 +100,14 @@ char *lower_case(const char *text) {
         *c = (char)tolower((unsigned char)*c);
     }
     return result;
+}
+
+uint64_t hash_of(const char *text) {
+    uint64_t hash = 0;
+    for (; *text; text++) {
+        hash = tq_mix(hash + (unsigned char)*text);
+    }
+    return hash;
 }
 
 void push(list *to, const char *item) {

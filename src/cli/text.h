@@ -4,6 +4,7 @@
 
 #include <stdbool.h>
 #include <stddef.h>
+#include <stdint.h>
 
 #define PRINTF_LIKE __attribute__((format(printf, 1, 2)))
 
@@ -26,6 +27,7 @@ char *json_quoted(const char *text);
 
 char *trimmed(const char *text, size_t length);
 char *lower_case(const char *text);
+uint64_t hash_of(const char *text);
 
 // Always ends with NULL once it has an item.
 typedef struct {

@@ -18,4 +18,7 @@ const tq_engine TQ_LEVEL(tq_engine) = {
     .dot = tq_dot,
     .find_levels = tq_find_levels,
     .read_levels = tq_read_levels,
+    .encode_weights = TQ_LEVEL(tq_encode_weights),
+    .prepare_input = TQ_LEVEL(tq_prepare_input),
+    .multiply_weights = TQ_LEVEL(tq_multiply_weights),
 };

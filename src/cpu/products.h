@@ -5,7 +5,7 @@
 #pragma once
 
 #include "cache/layout.h"
-#include "cpu/row_kernels.h"
+#include "cpu/query_bytes.h"
 
 enum {
     TQ_ACCUMULATORS = 8,
@@ -13,8 +13,6 @@ enum {
     TQ_ROWS_AT_ONCE = TQ_MIN(8, TQ_LANES), // each takes a register for its address
     TQ_TILE_VECTORS = TQ_TILE / TQ_LANES,
     TQ_ROW_BLOCK = 32, // rows that are held as floats at once
-    // Eight levels of up to 64, times bytes whose magnitudes sum to this before rounding, fit in 16 bits.
-    TQ_HALF_SUM_LIMIT = 507,
 };
 
 // Calls `call(vectors, first)` over `size` lanes in the largest pieces that registers hold; `vectors` is a constant.
@@ -27,33 +25,6 @@ enum {
     }
 
 // ---- Scores from levels ----
-
-// A query as signed bytes: per band, four words of them and the start value of their dot product.
-enum { TQ_QUERY_BAND_WORDS = 5 };
-
-// Returns what one step of the bytes is worth. `wide` is for keys that use all 8 bits.
-static inline float tq_quantize_query(const float *query, int size, bool wide, uint32_t *words) {
-    float step = tq_largest_magnitude(query, size) / 127;
-#if TQ_DOT_IN_16_BITS
-    vf half_sums = {0};
-    for (int i = 0; !wide && i < size; i += TQ_BAND) {
-        vf sums = v_abs(v_load(query + i)) + v_abs(v_load(query + i + TQ_LANES));
-        sums += v_swap(sums, 4);
-        half_sums = v_max(sums + v_swap(sums, 1), half_sums);
-    }
-    const float least_step = v_largest(half_sums) / TQ_HALF_SUM_LIMIT;
-    step = least_step > step ? least_step : step;
-#endif
-    const float factor = step > 1e-30F ? 1 / step : 0;
-    for (int i = 0; i < size; i += TQ_BAND, words += TQ_QUERY_BAND_WORDS) {
-        tq_round_to_bytes(query + i, factor, words, TQ_BAND);
-        const vu bytes[4] = {v_splat_word(words[0]), v_splat_word(words[1]), v_splat_word(words[2]),
-                             v_splat_word(words[3])};
-        const vi start = wide ? v_dot16_wide_start(bytes) : v_dot16_start(v_splat_word(TQ_LEVEL_ZERO * 0x01010101U), bytes);
-        words[4] = (uint32_t)start[0];
-    }
-    return step;
-}
 
 TQ_INLINE void tq_score_levels_as(bool wide, int count, const uint32_t *levels, const float *scales,
                                   const uint32_t *queries, int bands, float products[][TQ_TILE]) {

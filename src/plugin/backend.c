@@ -1,7 +1,9 @@
 // Runs a graph: one call of the stock CPU backend, on a copy of the node list in which our steps replace the nodes
-// that touch a packed cache.
+// that touch a packed cache or TQ weights.
+#include "cache/engine.h"
 #include "plugin/review.h"
-#include "plugin/steps.h"
+#include "plugin/weights.h"
+#include "settings/settings.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -26,6 +28,7 @@ typedef struct {
     arena nodes;
     arena steps;
     arena probes;
+    arena weight_scratch;
 } proxy_backend;
 
 // The graph being put together.
@@ -36,6 +39,7 @@ typedef struct {
     rope_probe *next_probe;
     const host_tensor *mask_users[MASKS]; // the attention that each mask was loaded for
     int masks_loaded;
+    const host_tensor *prepared; // the product whose inputs are in the scratch
 } builder;
 
 static bool arena_fit(arena *store, size_t bytes) {
@@ -111,6 +115,19 @@ static void add_shift(builder *build, const host_tensor *last) {
     shift->probe = probe;
 }
 
+static void add_weights(builder *build, const host_tensor *node) {
+    release_spare_pages(node);
+    if (node->op == host_ops.get_rows) {
+        add_step(build, run_look_up, NULL, node);
+        return;
+    }
+    if (!shares_inputs(node, build->prepared)) {
+        add_step(build, run_prepare_inputs, NULL, node);
+        build->prepared = node;
+    }
+    atomic_init(&add_step(build, run_product, NULL, node)->next_chunk, 0);
+}
+
 static packed_layer *layer_of(const host_tensor *tensor) {
     const cache_tensor *entry = cache_tensor_of(tensor);
     return entry ? entry->layer : NULL;
@@ -128,10 +145,31 @@ static void replace_nodes(builder *build, const host_graph *graph) {
         } else if (computed && layer_of(node->src[0])) {
             i = end_of_shift(graph, i);
             add_shift(build, graph->nodes[i]);
+        } else if (computed && tq_weights_of(node)) {
+            add_weights(build, node);
         } else {
+            build->prepared = computed && node->view_src ? NULL : build->prepared; // it may overwrite those inputs
             add_node(build, node);
         }
     }
+}
+
+// Returns false, after saying why, if the graph does something with TQ weights that we cannot.
+static bool review_weights(const host_graph *graph, graph_review *review) {
+    for (int i = 0; i < graph->n_nodes; i++) {
+        const host_tensor *node = graph->nodes[i];
+        const host_tensor *weights = is_computed(node) ? tq_weights_of(node) : NULL;
+        if (weights && !match_weights(node)) {
+            say("this model uses %s in a form of %s that TQ weights lack; `turboquant convert` makes a file that runs",
+                weights->name, ggml_op_name(node->op));
+            return false;
+        }
+        if (weights) {
+            review->weight_nodes++;
+            review->weight_scratch_bytes = TQ_MAX(review->weight_scratch_bytes, weight_scratch_bytes(node));
+        }
+    }
+    return true;
 }
 
 static tq_status make_room(proxy_backend *self, const host_graph *graph, graph_review review) {
@@ -142,17 +180,22 @@ static tq_status make_room(proxy_backend *self, const host_graph *graph, graph_r
         const tq_status status = tq_workspace_create(self->team.threads, &context->workspace);
         context->workspace_threads = status == TQ_OK ? self->team.threads : 0;
     }
-    const size_t steps = (size_t)review.cache_nodes * STEPS_PER_NODE;
+    const size_t steps = (size_t)(review.cache_nodes + review.weight_nodes) * STEPS_PER_NODE;
     const bool fits = context->workspace && arena_fit(&self->steps, steps * sizeof(step)) &&
                       arena_fit(&self->nodes, ((size_t)graph->n_nodes + steps) * sizeof(host_tensor *)) &&
-                      arena_fit(&self->probes, (size_t)review.shifts * sizeof(rope_probe));
-    return fits ? TQ_OK : TQ_ERROR_MEMORY;
+                      arena_fit(&self->probes, (size_t)review.shifts * sizeof(rope_probe)) &&
+                      arena_fit(&self->weight_scratch, review.weight_scratch_bytes);
+    context->weight_scratch = self->weight_scratch.items;
+    return !fits ? TQ_ERROR_MEMORY : context->engine ? TQ_OK : TQ_ERROR_ENGINE;
 }
 
 static int compute(host_backend *backend, host_graph *graph) {
     proxy_backend *self = backend->context;
     graph_review review;
     tq_status status = review_graph(graph, &review);
+    if (status == TQ_OK && !review_weights(graph, &review)) {
+        return HOST_FAILED;
+    }
     status = status == TQ_OK ? make_room(self, graph, review) : status;
     int result = HOST_FAILED;
     if (status == TQ_OK) {
@@ -188,6 +231,7 @@ static void destroy(host_backend *backend) {
     free(self->nodes.items);
     free(self->steps.items);
     free(self->probes.items);
+    free(self->weight_scratch.items);
     free(self);
 }
 
@@ -200,6 +244,7 @@ host_backend *backend_create(host_device *device, const char *parameters) {
     }
     self->backend = (host_backend){
         .guid = &guid, .get_name = backend_name, .free = destroy, .graph_compute = compute, .device = device, .context = self};
+    self->context.engine = tq_engine_find(getenv(ENGINE_VARIABLE));
     bool ready = cpu_team_start(&self->team);
     for (int i = 0; i < MASKS; i++) {
         ready &= tq_mask_create(&self->masks[i]) == TQ_OK;

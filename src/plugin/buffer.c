@@ -20,6 +20,7 @@ int cache_tensor_layer(const char *name) {
 
 static void free_buffer(host_buffer *buffer) {
     cache_buffer *self = buffer->context;
+    report_buffer(self); // if it was waiting for another graph
     for (cache_tensor *entry = self->tensors; entry; entry = entry->next) {
         layer_destroy(entry->layer);
     }

@@ -3,12 +3,13 @@
 
 #include "plugin/buffer.h"
 #include "plugin/survey.h"
+#include "plugin/weights.h"
 #include "settings/settings.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-static proxy proxies[TQ_TYPE_COUNT * TQ_TYPE_COUNT];
+static proxy proxies[MOST_DEVICES];
 static size_t proxy_count;
 static host_device *accelerator;
 static bool surveying;
@@ -33,7 +34,7 @@ static host_buffer *allocate_stock(host_buffer_type *type, size_t size) {
 
 static host_buffer *allocate_tensors(host_buffer_type *type, host_tensor **tensors, int count) {
     bool has_cache = false;
-    for (int i = 0; i < count; i++) {
+    for (int i = 0; i < count && owner_of(type)->types[TQ_KEYS] != STOCK_CACHE; i++) {
         has_cache |= cache_tensor_layer(tensors[i]->name) >= 0;
     }
     return ggml_backend_buft_alloc_buffer_n(has_cache ? &owner_of(type)->cache_type : inner_type(type), tensors, count);
@@ -98,7 +99,7 @@ static bool is_loader_trial(const proxy *self, const host_tensor *node) {
 // We outrank BLAS in the scheduler, so we have to step back for it.
 static bool accelerator_takes(const host_tensor *node) {
     const host_tensor *weight = node->src[0];
-    return accelerator && node->op == host_ops.mul_mat && weight->buffer && strchr(weight->name, '.') &&
+    return accelerator && node->op == host_ops.mul_mat && weight->buffer && strchr(weight->name, '.') && !tq_weights_of(node) &&
            ggml_backend_dev_supports_buft(accelerator, weight->buffer->buft) &&
            ggml_backend_dev_supports_op(accelerator, node);
 }
@@ -181,7 +182,7 @@ static void add_proxy(type_pair pair) {
 }
 
 static bool add_proxies(void) {
-    type_pair pairs[TQ_TYPE_COUNT * TQ_TYPE_COUNT];
+    type_pair pairs[MOST_DEVICES];
     const char *list = getenv(DEVICES_VARIABLE);
     const int count = parse_pair_list(list ? list : "turbo4-turbo4", pairs);
     if (count < 0) {

@@ -28,7 +28,7 @@ static void find_operations(void) {
         {"RMS_NORM", &host_ops.rms_norm}, {"SCALE", &host_ops.scale},
         {"MUL_MAT", &host_ops.mul_mat},   {"ROPE", &host_ops.rope},
         {"SET_ROWS", &host_ops.set_rows}, {"FLASH_ATTN_EXT", &host_ops.flash_attention},
-        {"CUSTOM", &host_ops.custom},
+        {"CUSTOM", &host_ops.custom}, {"MUL_MAT_ID", &host_ops.mul_mat_id}, {"GET_ROWS", &host_ops.get_rows},
     };
     // ggml_op_name checks no bounds, so the search ends at the last name that we need.
     size_t found = 0;

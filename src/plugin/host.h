@@ -6,7 +6,7 @@
 // Operation numbers move between releases, so they are looked up by name.
 typedef struct {
     int none, view, reshape, permute, transpose;
-    int cont, cpy, concat, mul, div, rms_norm, scale, mul_mat;
+    int cont, cpy, concat, mul, div, rms_norm, scale, mul_mat, mul_mat_id, get_rows;
     int rope, set_rows, flash_attention, custom;
 } host_operations;
 

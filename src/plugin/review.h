@@ -6,6 +6,8 @@
 typedef struct {
     int cache_nodes; // that work on a packed layer
     int shifts;      // among those
+    int weight_nodes;
+    size_t weight_scratch_bytes;
 } graph_review;
 
 // Afterwards every node that touches a packed tensor is a write, attention or part of a shift.

@@ -6,7 +6,7 @@
 
 enum { CELLS_PER_CLAIM = 512 };
 
-static bool succeeds(const step *self, tq_status status) {
+bool step_succeeds(const step *self, tq_status status) {
     if (status != TQ_OK) {
         int none = TQ_OK;
         atomic_compare_exchange_strong(&self->context->failure, &none, (int)status);
@@ -34,8 +34,8 @@ void run_claim(host_tensor *node, int index, int count, void *data) {
     }
     if (layer->written[self->side]) {
         // No attention followed the batch before, as when a drafter is only fed.
-        succeeds(self, tq_cache_observe(layer->cache, NULL));
-        succeeds(self, tq_cache_seal(layer->cache, worker_of(self, 0, 1)));
+        step_succeeds(self, tq_cache_observe(layer->cache, NULL));
+        step_succeeds(self, tq_cache_seal(layer->cache, worker_of(self, 0, 1)));
         layer->written[TQ_KEYS] = layer->written[TQ_VALUES] = false;
     }
     const int64_t rows = layer->written[!self->side] ? 0 : self->original->src[0]->ne[1];
@@ -45,7 +45,7 @@ void run_claim(host_tensor *node, int index, int count, void *data) {
         for (int i = 0; i < taken; i++) {
             cells[i] = cell_of_row(self->original, first + i);
         }
-        succeeds(self, tq_cache_claim(layer->cache, cells, taken));
+        step_succeeds(self, tq_cache_claim(layer->cache, cells, taken));
     }
     layer->written[self->side] = true;
 }
@@ -56,7 +56,7 @@ void run_write(host_tensor *node, int index, int count, void *data) {
     const host_tensor *rows = self->original->src[0];
     float *widened = rows->type == HOST_F16 ? malloc((size_t)rows->ne[0] * sizeof *widened) : NULL;
     if (rows->type == HOST_F16 && !widened) {
-        succeeds(self, TQ_ERROR_MEMORY);
+        step_succeeds(self, TQ_ERROR_MEMORY);
         return;
     }
     for (int64_t i = rows->ne[1] * index / count; i < rows->ne[1] * (index + 1) / count; i++) {
@@ -64,7 +64,7 @@ void run_write(host_tensor *node, int index, int count, void *data) {
         for (int64_t k = 0; widened && k < rows->ne[0]; k++) {
             widened[k] = tq_half_to_float(((const tq_half *)row)[k]);
         }
-        succeeds(self, tq_cache_write(self->layer->cache, self->side, cell_of_row(self->original, i), widened ? widened : row));
+        step_succeeds(self, tq_cache_write(self->layer->cache, self->side, cell_of_row(self->original, i), widened ? widened : row));
     }
     free(widened);
 }
@@ -82,7 +82,7 @@ void run_mask_begin(host_tensor *node, int index, int count, void *data) {
     const step *self = data;
     if (index == 0) {
         const tq_mask_source source = mask_source_of(self->original);
-        succeeds(self, tq_mask_begin(self->mask, &source));
+        step_succeeds(self, tq_mask_begin(self->mask, &source));
     }
 }
 
@@ -97,12 +97,12 @@ void run_attend(host_tensor *node, int index, int count, void *data) {
     step *self = data;
     tq_attention attention = attention_of(self->original);
     attention.mask = self->mask;
-    succeeds(self, tq_attend(self->layer->cache, &attention, worker_of(self, index, count)));
+    step_succeeds(self, tq_attend(self->layer->cache, &attention, worker_of(self, index, count)));
     // The last thread out observes, which saves a barrier.
     if (atomic_fetch_add(&self->workers_done, 1) + 1 < count) {
         return;
     }
-    succeeds(self, tq_cache_observe(self->layer->cache, &attention));
+    step_succeeds(self, tq_cache_observe(self->layer->cache, &attention));
     self->layer->written[TQ_KEYS] = self->layer->written[TQ_VALUES] = false;
     if (self->context->failure != TQ_OK) {
         // The graph runs on before it can fail, and some operations abort on NaN.
@@ -113,7 +113,7 @@ void run_attend(host_tensor *node, int index, int count, void *data) {
 void run_seal(host_tensor *node, int index, int count, void *data) {
     (void)node;
     const step *self = data;
-    succeeds(self, tq_cache_seal(self->layer->cache, worker_of(self, index, count)));
+    step_succeeds(self, tq_cache_seal(self->layer->cache, worker_of(self, index, count)));
 }
 
 static bool pairs_halves(const host_tensor *rope) {
@@ -153,5 +153,5 @@ void run_shift(host_tensor *node, int index, int count, void *data) {
         frequencies[pair] = atan2f(first[pairs_halves(shift->rope) ? pairs : 1], first[0]);
     }
     const tq_positions positions = {shift->geometry, frequencies, shift->gains ? shift->gains->data : NULL};
-    succeeds(self, tq_cache_shift(self->layer->cache, shift->rope->src[1]->data, &positions));
+    step_succeeds(self, tq_cache_shift(self->layer->cache, shift->rope->src[1]->data, &positions));
 }

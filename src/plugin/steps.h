@@ -8,6 +8,8 @@
 typedef struct {
     tq_workspace *workspace;
     int workspace_threads;
+    const struct tq_engine *engine; // for TQ weights
+    uint8_t *weight_scratch;
     atomic_int failure; // the first tq_status that was not TQ_OK
 } step_context;
 
@@ -27,6 +29,7 @@ typedef struct {
     const host_tensor *original;
     union {
         tq_side side;
+        atomic_int next_chunk;
         struct {
             tq_mask *mask;
             atomic_int workers_done;
@@ -37,6 +40,9 @@ typedef struct {
         };
     };
 } step;
+
+// Records a failure for the graph to report.
+bool step_succeeds(const step *self, tq_status status);
 
 host_custom_function run_claim, run_write, run_claim_and_write;
 host_custom_function run_mask_begin, run_mask_load, run_attend, run_seal;

@@ -5,19 +5,30 @@
 #include <string.h>
 
 void pair_name(type_pair pair, char *name, size_t size) {
-    snprintf(name, size, "%s-%s", tq_type_name(pair.keys), tq_type_name(pair.values));
+    if (pair.keys == STOCK_CACHE) {
+        snprintf(name, size, WEIGHTS_DEVICE);
+    } else {
+        snprintf(name, size, "%s-%s", tq_type_name(pair.keys), tq_type_name(pair.values));
+    }
 }
 
-int parse_pair_list(const char *list, type_pair pairs[TQ_TYPE_COUNT * TQ_TYPE_COUNT]) {
-    bool listed[TQ_TYPE_COUNT][TQ_TYPE_COUNT] = {{false}};
+static bool parse_pair(const char *name, size_t length, type_pair *pair) {
+    char keys[16];
+    char values[16];
+    int used = 0;
+    *pair = (type_pair){STOCK_CACHE, STOCK_CACHE};
+    return (length == strlen(WEIGHTS_DEVICE) && memcmp(name, WEIGHTS_DEVICE, length) == 0) ||
+           (sscanf(name, "%15[^-,]-%15[^,]%n", keys, values, &used) == 2 && (size_t)used == length &&
+            tq_type_parse(keys, &pair->keys) == TQ_OK && tq_type_parse(values, &pair->values) == TQ_OK);
+}
+
+int parse_pair_list(const char *list, type_pair pairs[MOST_DEVICES]) {
+    bool listed[STOCK_CACHE + 1][STOCK_CACHE + 1] = {{false}};
     int count = 0;
     while (*list) {
-        char keys[16];
-        char values[16];
-        int length = 0;
+        const size_t length = strcspn(list, ",");
         type_pair pair;
-        if (sscanf(list, "%15[^-,]-%15[^,]%n", keys, values, &length) != 2 || tq_type_parse(keys, &pair.keys) != TQ_OK ||
-            tq_type_parse(values, &pair.values) != TQ_OK) {
+        if (!parse_pair(list, length, &pair)) {
             return -1;
         }
         if (!listed[pair.keys][pair.values]) {

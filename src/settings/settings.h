@@ -18,11 +18,17 @@ typedef struct {
     tq_type values;
 } type_pair;
 
+// As both types of a pair, it names the device "weights", which runs TQ weights and leaves the cache to llama.cpp.
+#define STOCK_CACHE TQ_TYPE_COUNT
+#define WEIGHTS_DEVICE "weights"
+
+enum { MOST_DEVICES = TQ_TYPE_COUNT * TQ_TYPE_COUNT + 1 };
+
 // A pair's device is named as in "q8_0-turbo3".
 void pair_name(type_pair pair, char *name, size_t size);
 
 // Reads such names, separated by commas, and drops repeats. Returns their count, or -1.
-int parse_pair_list(const char *list, type_pair pairs[TQ_TYPE_COUNT * TQ_TYPE_COUNT]);
+int parse_pair_list(const char *list, type_pair pairs[MOST_DEVICES]);
 
 // The mode that TURBO_LAYER_ADAPTIVE names: 0 if it is unset, and -1 if it is no number.
 int layer_policy(void);

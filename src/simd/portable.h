@@ -1,8 +1,7 @@
-// The primitives of simd.h in plain C: their definition, and what the scalar engine codes with.
+// The primitives of simd.h in plain C: their definition, and what the scalar engine codes and multiplies weights with.
 #pragma once
 
 #define TQ_LEVEL(name) name##_scalar
-#define TQ_DOT_IN_16_BITS 0
 #define TQ_VALUE_BIAS 0
 
 #define TQ_EACH_LANE(type, expression)                                                                                 \
@@ -11,6 +10,10 @@
         result[lane] = (expression);                                                                                   \
     }                                                                                                                  \
     return result
+
+TQ_INLINE vu v_table(const uint8_t entries[16]) {
+    return v_load_words(entries);
+}
 
 TQ_INLINE vu v_lookup(vu table, vu index) {
     vb result;
@@ -51,3 +54,12 @@ TQ_INLINE vf v_min(vf a, vf b) {
 TQ_INLINE vf v_max(vf a, vf b) {
     return v_select(a > b, a, b);
 }
+
+TQ_INLINE vi v_dot4(vi sum, vu unsigned_bytes, vu signed_bytes) {
+    for (int byte = 0; byte < 4; byte++) {
+        sum += (vi)(unsigned_bytes >> 8 * byte & 0xFF) * ((vi)(signed_bytes << (24 - 8 * byte)) >> 24);
+    }
+    return sum;
+}
+
+#include "simd/vnni.h"

@@ -23,17 +23,28 @@ void *tq_pages_reserve(size_t bytes) {
     return start;
 }
 
-void tq_pages_discard(void *start, size_t bytes) {
+// The bytes before a range's first whole page, and in its whole pages.
+static size_t whole_pages(const void *start, size_t bytes, size_t *head) {
     const size_t page = (size_t)sysconf(_SC_PAGESIZE);
-    const size_t head = (page - (uintptr_t)start % page) % page;
-    const size_t whole = bytes > head ? (bytes - head) / page * page : 0;
-    char *bytes_start = start;
-    if (whole == 0 || madvise(bytes_start + head, whole, MADV_DONTNEED) != 0) {
+    *head = (page - (uintptr_t)start % page) % page;
+    return bytes > *head ? (bytes - *head) / page * page : 0;
+}
+
+bool tq_pages_release(const void *start, size_t bytes) {
+    size_t head = 0;
+    const size_t whole = whole_pages(start, bytes, &head);
+    return whole > 0 && madvise((char *)start + head, whole, MADV_DONTNEED) == 0;
+}
+
+void tq_pages_discard(void *start, size_t bytes) {
+    size_t head = 0;
+    const size_t whole = whole_pages(start, bytes, &head);
+    if (!tq_pages_release(start, bytes)) {
         memset(start, 0, bytes);
         return;
     }
     memset(start, 0, head);
-    memset(bytes_start + head + whole, 0, bytes - head - whole);
+    memset((char *)start + head + whole, 0, bytes - head - whole);
 }
 
 void tq_pages_free(void *start, size_t bytes) {

@@ -58,7 +58,7 @@ static void read_entry(reader *in, gguf_entry *entry) {
     entry->whole.size = (size_t)(in->rest.data - entry->whole.data);
 }
 
-static void read_tensor(reader *in, const uint8_t *start, gguf_tensor *tensor) {
+static void read_tensor(reader *in, gguf_tensor *tensor) {
     const gguf_span name = take_string(in);
     require(in, name.size < GGUF_MAX_NAME, "a tensor's name is too long");
     memcpy(tensor->name, name.data, in->error ? 0 : name.size);
@@ -70,14 +70,13 @@ static void read_tensor(reader *in, const uint8_t *start, gguf_tensor *tensor) {
         const bool overflows = __builtin_mul_overflow(tensor->elements, tensor->shape[i], &tensor->elements);
         require(in, !overflows && tensor->elements >> 56 == 0 && tensor->shape[i] >> 56 == 0, "a tensor is impossibly large");
     }
-    tensor->type_position = (size_t)(in->rest.data - start);
     tensor->type = (uint32_t)take_number(in, 4);
     tensor->offset = take_number(in, 8);
 }
 
 // ggml stores tensors in the header's order, so each reaches to the next.
 static void measure_spans(reader *in, gguf_header *header) {
-    const uint64_t alignment = gguf_number(header, "general.alignment", 32);
+    const uint64_t alignment = gguf_number(header, "general.alignment", GGUF_ALIGNMENT);
     require(in, alignment > 0 && alignment <= 1 << 20 && (alignment & (alignment - 1)) == 0, "its alignment is invalid");
     if (in->error) {
         return;
@@ -117,7 +116,7 @@ const char *gguf_parse(gguf_span file, gguf_header *header) {
         read_entry(&in, &header->entries[header->entry_count++]);
     }
     while (!in.error && header->tensor_count < tensors) {
-        read_tensor(&in, file.data, &header->tensors[header->tensor_count++]);
+        read_tensor(&in, &header->tensors[header->tensor_count++]);
     }
     measure_spans(&in, header);
     return in.error;

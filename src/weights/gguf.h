@@ -5,7 +5,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { GGUF_U32 = 4, GGUF_STRING = 8, GGUF_ARRAY = 9, GGUF_MAX_DIMS = 4, GGUF_MAX_NAME = 64 };
+enum { GGUF_U32 = 4, GGUF_STRING = 8, GGUF_ARRAY = 9, GGUF_ALIGNMENT = 32, GGUF_MAX_DIMS = 4, GGUF_MAX_NAME = 64 };
 
 // Bytes of the file; not terminated.
 typedef struct {
@@ -28,7 +28,6 @@ typedef struct {
     uint32_t type;
     uint64_t offset;      // from the start of the data
     uint64_t span;        // up to the next tensor, or to the end of the file
-    size_t type_position; // in the file
 } gguf_tensor;
 
 typedef struct {

@@ -86,8 +86,7 @@ def test_a_cache_that_cannot_be_packed_stays_right_and_says_why(architectures, t
 
 def test_llama_cpps_own_suite_passes_with_as_many_cases_as_in_stock(architectures):
     result = run("test-llama-context --models", architectures, "-ctk turbo3 -ctv turbo3 -fa on")
-    assert "models: 150 passed, 0 failed" in result.stderr
-    assert sum(map(int, re.findall(r"(\d+) passed, \d+ skipped, 0 failed", result.stderr))) == 2022
+    assert len(re.findall(r"mOK\b", result.stdout)) == 2022
     assert len(reports(result.stderr)) > 1000
 
 
@@ -95,7 +94,12 @@ def test_size_agrees_with_the_report_line_on_every_architecture(architectures):
     def disagreement(model):
         (predicted,) = [t["bytes"] for t in json.loads(run("size --json -c 2048 -m", model).stdout)["types"] if t["type"] == "turbo3"]
         log = run("llama-completion -no-cnv -p a -n 0 -c 2048 -t 1 -ctk turbo3 -ctv turbo3 -m", model, status=None).stderr
-        sizes = [report.mib for report in reports(log)] or [float(m) for m in re.findall(r"uncompressed \(([\d.]+) MiB", log)]
+        # A report line includes the plain tensors beside its packed ones.
+        lines = re.findall(r"(\d+) of (\d+) cache tensors stay uncompressed \(([\d.]+) MiB|cells, ([\d.]+) MiB", log)
+        sizes, in_report = [], False
+        for count, total, plain, packed in lines:
+            in_report = bool(packed) or (in_report and count != total)
+            sizes += [float(packed or plain)] if packed or not in_report else []
         return None if abs(sum(sizes) - predicted / 2**20) <= 0.051 * len(sizes) else (model.name, predicted / 2**20, sizes)
 
     with ThreadPoolExecutor(THREADS) as pool:

@@ -79,15 +79,15 @@ def test_a_shift_matches_stock_and_a_skipped_one_does_not(texts):
 def test_twenty_saves_and_restores_do_not_drift(texts):
     with Context("turbo2", sequences=2) as ours:
         ours.feed(texts[0][:900])
-        ours.probe(texts[0][900:908])
-        before = ours.probe(texts[0][900:908])
+        before, first_state = ours.probe(texts[0][900:901]), ours.save()
         for turn in range(20):
             state = ours.save()
             ours.remove()
             ours.remove(sequence=1)
             ours.feed(texts[1 + turn % 3][: 200 + 7 * turn], sequence=1)
             assert ours.restore(state)
-        assert largest_move(before, ours.probe(texts[0][900:908])) < 0.1
+        assert np.mean(np.frombuffer(ours.save(), np.uint8) != np.frombuffer(first_state, np.uint8)) < 1e-3
+        assert largest_move(before, ours.probe(texts[0][900:901])) < 0.1
 
 
 @pytest.mark.parametrize("source, target", [("", "turbo3"), ("turbo3", ""), ("turbo3", "turbo3"), ("turbo4", "q8_0-turbo3")])
@@ -108,7 +108,7 @@ def test_a_cut_state_is_refused_and_leaves_a_cache_that_works(texts):
         state = ours.save()
         for share in (0.001, 0.3, 0.7, 0.9999):
             assert not ours.restore(state[: int(share * len(state))])
-            assert largest_move(bystander, ours.probe(texts[1][400:408], sequence=1)) < 0.02
+            assert divergence(bystander, ours.probe(texts[1][400:408], sequence=1)) < 5e-4
         ours.remove()
         ours.feed(texts[0][:500])
         assert divergence(own, ours.probe(texts[0][500:508])) < 0.02

@@ -1,5 +1,7 @@
+// The part of system.h that deals with processes, signals and threads.
 #include "cli/system.h"
 
+#include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <pthread.h>
@@ -7,9 +9,6 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
-#include <sys/statvfs.h>
 #include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
@@ -20,80 +19,6 @@ enum { MOST_TEMPORARY_FILES = 1024 };
 static char *volatile temporary_files[MOST_TEMPORARY_FILES];
 static volatile sig_atomic_t temporary_count;
 static volatile pid_t running_child;
-
-const char *own_path(void) {
-    const char *path = realpath("/proc/self/exe", NULL);
-    if (!path) {
-        fail("cannot find my own program file: %s", strerror(errno));
-    }
-    return path;
-}
-
-const char *name_of(const char *path) {
-    const char *slash = strrchr(path, '/');
-    return slash ? slash + 1 : path;
-}
-
-char *folder_of(const char *path) {
-    const int length = (int)(name_of(path) - path);
-    return length == 0 ? format(".") : format("%.*s", length > 1 ? length - 1 : 1, path);
-}
-
-bool is_executable(const char *path) {
-    struct stat status;
-    return stat(path, &status) == 0 && S_ISREG(status.st_mode) && access(path, X_OK) == 0;
-}
-
-char *cache_path(const char *name) {
-    const char *base = getenv("XDG_CACHE_HOME");
-    const char *home = getenv("HOME");
-    return base && *base ? format("%s/turboquant/%s", base, name) : format("%s/.cache/turboquant/%s", home ? home : "", name);
-}
-
-void make_folders(const char *path) {
-    for (size_t length = 1; length <= strlen(path); length++) {
-        if (path[length] == '/' || path[length] == '\0') {
-            const char *folder = format("%.*s", (int)length, path);
-            if (mkdir(folder, 0777) != 0 && errno != EEXIST) {
-                fail("cannot make the folder %s: %s", quoted(folder), strerror(errno));
-            }
-        }
-    }
-}
-
-uint64_t free_disk_bytes(const char *folder) {
-    struct statvfs status;
-    if (statvfs(folder, &status) != 0) {
-        fail("cannot use the folder %s: %s", quoted(folder), strerror(errno));
-    }
-    return (uint64_t)status.f_bavail * status.f_frsize;
-}
-
-gguf_span try_map_file(const char *path) {
-    const int file = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-    struct stat status;
-    void *data = MAP_FAILED;
-    if (file >= 0 && fstat(file, &status) == 0) {
-        errno = S_ISDIR(status.st_mode) ? EISDIR : ESPIPE;
-        if (S_ISREG(status.st_mode)) {
-            data = status.st_size ? mmap(NULL, (size_t)status.st_size, PROT_READ, MAP_PRIVATE, file, 0) : (void *)"";
-        }
-    }
-    const int error = errno;
-    if (file >= 0) {
-        close(file);
-    }
-    errno = error;
-    return data == MAP_FAILED ? (gguf_span){0} : (gguf_span){data, (size_t)status.st_size};
-}
-
-gguf_span map_file(const char *path) {
-    const gguf_span file = try_map_file(path);
-    if (!file.data) {
-        fail("cannot read %s: %s", quoted(path), errno == ESPIPE ? "it is not an ordinary file" : strerror(errno));
-    }
-    return file;
-}
 
 static void remove_temporary_files(void) {
     for (int i = 0; i < temporary_count; i++) {
@@ -112,7 +37,8 @@ static void clean_up_and_end(int number) {
 }
 
 static void catch_signals(void) {
-    const int numbers[] = {SIGINT, SIGTERM, SIGHUP, SIGPIPE, SIGBUS, SIGXFSZ};
+    const int numbers[] = {SIGINT, SIGTERM, SIGHUP, SIGPIPE, SIGBUS, SIGABRT};
+    signal(SIGXFSZ, SIG_IGN); // the write then fails, with a message
     for (size_t i = 0; i < sizeof numbers / sizeof *numbers; i++) {
         if (signal(numbers[i], clean_up_and_end) == SIG_IGN) {
             signal(numbers[i], SIG_IGN); // as under nohup
@@ -135,23 +61,6 @@ char *temporary_file(const char *prefix) {
     return path;
 }
 
-void publish_file(const char *temporary, const char *path, bool secret) {
-    const mode_t withheld = umask(0);
-    umask(withheld);
-    if ((!secret && chmod(temporary, 0666 & ~withheld) != 0) || rename(temporary, path) != 0) {
-        fail("cannot write %s: %s", quoted(path), strerror(errno));
-    }
-}
-
-void write_file(const char *path, const char *text, size_t size, bool secret) {
-    const char *temporary = temporary_file(path);
-    FILE *file = fopen(temporary, "wb");
-    if (!file || fwrite(text, 1, size, file) != size || fclose(file) != 0) {
-        fail("cannot write %s: %s", quoted(path), strerror(errno));
-    }
-    publish_file(temporary, path, secret);
-}
-
 char *search_path(const char *name) {
     const char *path = getenv("PATH");
     const list folders = split(path ? path : "", ':');
@@ -162,6 +71,24 @@ char *search_path(const char *name) {
         }
     }
     return NULL;
+}
+
+void *load_library_of(const char *program, const char *name) {
+    const char *folder = folder_of(absolute_path(program));
+    void *library = dlopen(format("%s/%s.so.1", folder, name), RTLD_NOW);
+    library = library ? library : dlopen(format("%s/../lib/%s.so.1", folder, name), RTLD_NOW);
+    if (!library) {
+        fail("%s comes without %s.so.1; build llama.cpp v1.0.0 with `make host`", quoted(program), name);
+    }
+    return library;
+}
+
+void *find_symbol(void *library, const char *name) {
+    void *symbol = dlsym(library, name);
+    if (!symbol) {
+        fail("%s; build llama.cpp v1.0.0 with `make host`", dlerror());
+    }
+    return symbol;
 }
 
 void set_variable(const char *name, const char *value) {
