@@ -10,7 +10,7 @@ build = cmake -S . -B $(1) $(2) >/dev/null && cmake --build $(1) --parallel $(JO
 # $(call get_model,NAME,FILE,OPTIONS)
 get_model = test -f "$(CACHE)/models/$(2)" || "$(PYTHON)" tools/get_model.py $(1) "$(HOST)/source" "$(CACHE)/models/$(2)" $(3)
 
-.PHONY: all host python model demo test test-build test-library test-sanitizers test-arm test-host soak lint clean
+.PHONY: all host python model demo test test-build test-library test-sanitizers test-arm test-host soak fuzz clean
 .NOTPARALLEL:
 
 all:
@@ -62,6 +62,17 @@ test-host: test-build model
 
 soak: test-build model
 	SOAK_SECONDS=600 "$(PYTHON)" -m pytest -s tests/host/test_soak.py
+
+# Needs clang and its sanitizer runtime. The seed is a small model that the tests' own code writes.
+FUZZ_SECONDS = 600
+fuzz: all host python
+	@mkdir -p build/fuzz/corpus
+	PYTHONPATH="tests/host:$(HOST)/source/gguf-py" "$(PYTHON)" -c \
+	    'import models; models.llama("build/fuzz/corpus/f16", layers=1, heads=1, kv_heads=1, key_size=32, width=32, hidden=32)'
+	build/bin/turboquant quantize --pure build/fuzz/corpus/f16 build/fuzz/corpus/tq TQ3_1S
+	clang -g -O1 -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all -Isrc tests/fuzz_gguf.c \
+	    src/weights/gguf.c src/weights/type_ids.c -o build/fuzz/gguf
+	build/fuzz/gguf -max_total_time=$(FUZZ_SECONDS) -verbosity=0 -print_final_stats=1 -artifact_prefix=build/fuzz/ build/fuzz/corpus
 
 clean:
 	rm -rf build

@@ -13,7 +13,7 @@
 #include <sys/statvfs.h>
 #include <unistd.h>
 
-enum { LARGEST_TEXT = 16 << 20, OPEN_FOLDERS = 4 };
+enum { LARGEST_TEXT = 16 << 20, OPEN_FOLDERS = 4, FIRST_INHERITED = 100 };
 
 char *absolute_path(const char *path) {
     char *resolved = realpath(path, NULL);
@@ -137,6 +137,22 @@ void remove_others_in(const char *folder, const char *kept) {
 
 static _Noreturn void fail_to_write(const char *path) {
     fail("cannot write %s: %s", quoted(path), strerror(errno));
+}
+
+void make_link(const char *path, const char *target) {
+    if (symlink(target, path) != 0 && errno != EEXIST) {
+        fail_to_write(path);
+    }
+}
+
+int open_for_programs(const char *path) {
+    const int file = open(path, O_RDONLY | O_CLOEXEC);
+    const int inherited = file >= 0 ? fcntl(file, F_DUPFD, FIRST_INHERITED) : -1;
+    if (inherited < 0) {
+        fail("cannot read %s: %s", quoted(path), strerror(errno));
+    }
+    close(file);
+    return inherited;
 }
 
 output_file start_output(const char *path, uint64_t size) {

@@ -8,6 +8,8 @@
 
 #include <stdlib.h>
 
+enum { LONGEST_STEM = 200 };
+
 static const char *host_program;
 
 void host_models_for(const char *program) {
@@ -20,20 +22,41 @@ static bool can_carry(const model_tensor *tensor) {
            tq_matrix_fits((tq_matrix_shape){weight_type_of(tensor->type), header->shape[1], header->shape[0] / TQ_BLOCK});
 }
 
-// Marks spoil the results of stock llama.cpp only by way of a product that every token passes. A model with none has
-// TQ types in its embeddings alone; like tensors too small for a mark, those are expanded.
+// Tensors too small for a mark are expanded.
 static tensor_plan *plan_copy(const model *source) {
     tensor_plan *plans = allocate(source->tensor_count, sizeof *plans);
-    bool in_layers = false;
-    for (size_t i = 0; i < source->tensor_count; i++) {
-        in_layers |= can_carry(&source->tensors[i]) && strstr(source->tensors[i].header->name, "blk.");
-    }
     for (size_t i = 0; i < source->tensor_count; i++) {
         const model_tensor *tensor = &source->tensors[i];
-        plans[i].carried = in_layers && can_carry(tensor);
-        plans[i].type = plans[i].carried || !is_tq_type(tensor->type) ? tensor->type : can_carry(tensor) ? TYPE_F16 : TYPE_F32;
+        plans[i].carried = can_carry(tensor);
+        plans[i].type = plans[i].carried || !is_tq_type(tensor->type) ? tensor->type : TYPE_F32;
     }
     return plans;
+}
+
+static void write_copy(const model *source, const char *folder, bool header_only) {
+    rewrite_job job = {source, plan_copy(source), -1, processor_count(), header_only, TENSORS_SHARD};
+    remove_others_in(folder_of(folder), name_of(folder));
+    make_folders(folder);
+    if (!header_only) {
+        note("%s has TQ weights; writing a copy of %.0f MiB for llama.cpp, once, in %s (XDG_CACHE_HOME moves it)",
+             quoted(source->paths.items[0]), (double)measure_rewrite(&job).bytes / MIB, quoted(folder));
+    }
+    rewrite_model(&job, format("%s/tensors", folder));
+    job.part = KEYS_SHARD;
+    rewrite_model(&job, format("%s/keys", folder));
+}
+
+// The copy is a split model, and llama.cpp opens neither shard under its real name. The name that it needs for the
+// first is a link to a descriptor that only our programs inherit, so stock llama.cpp finds no file there.
+static const char *link_shards(const char *folder, const char *name) {
+    const int descriptor = open_for_programs(format("%s/keys", folder));
+    const char *links = format("%s/%d", folder, descriptor);
+    const char *ending = strrchr(name, '.');
+    const char *stem = format("%s/%.*s", links, (int)TQ_MIN(ending ? (size_t)(ending - name) : strlen(name), LONGEST_STEM), name);
+    make_folders(links);
+    make_link(format("%s-00001-of-00002.gguf", stem), format("/dev/fd/%d", descriptor));
+    make_link(format("%s-00002-of-00002.gguf", stem), "../tensors");
+    return format("%s-00001-of-00002.gguf", stem);
 }
 
 const char *hosted_path(const char *path) {
@@ -47,21 +70,10 @@ const char *hosted_path(const char *path) {
     for (int i = 0; i < source.paths.count; i++) {
         stamp = tq_mix(stamp + file_stamp(source.paths.items[i]));
     }
-    // The copy keeps its name, which servers show as the model's.
-    const char *kind = header_only ? "headers" : "weights";
-    const char *versions = cache_path(format("%s/%016llx", kind, (unsigned long long)hash_of(absolute_path(path))));
-    const char *folder = format("%s/%016llx", versions, (unsigned long long)stamp);
-    const char *copy = format("%s/%s", folder, name_of(path));
-    if (try_map_file(copy).data) {
-        return copy;
+    const char *folder = cache_path(format("%s/%016llx/%016llx", header_only ? "headers" : "weights",
+                                           (unsigned long long)hash_of(absolute_path(path)), (unsigned long long)stamp));
+    if (!try_map_file(format("%s/keys", folder)).data || !try_map_file(format("%s/tensors", folder)).data) {
+        write_copy(&source, folder, header_only);
     }
-    remove_others_in(versions, name_of(folder));
-    make_folders(folder);
-    const rewrite_job job = {&source, plan_copy(&source), -1, processor_count(), header_only};
-    if (!header_only) {
-        note("%s has TQ weights; writing a copy of %.0f MiB for llama.cpp, once, in %s (XDG_CACHE_HOME moves it)", quoted(path),
-             (double)measure_rewrite(&job).bytes / MIB, quoted(folder));
-    }
-    rewrite_model(&job, copy);
-    return copy;
+    return link_shards(folder, name_of(path));
 }

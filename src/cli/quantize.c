@@ -143,7 +143,7 @@ int command_quantize(list arguments) {
     const char *output = names_output ? given.items[1] : format("%s/ggml-model-%s.gguf", folder_of(given.items[0]), type);
     const int threads = thread_count(given, 2 + names_output);
     const model source = open_model(given.items[0]);
-    const rewrite_job job = {&source, plan_quantization(&asked, &source), (int)file_type_of(asked.rules.base), threads, false};
+    const rewrite_job job = {&source, plan_quantization(&asked, &source), (int)file_type_of(asked.rules.base), threads, false, WHOLE_MODEL};
     print_rewrite(&job, asked.dry_run ? measure_rewrite(&job) : rewrite_model(&job, output));
     return 0;
 }
@@ -174,7 +174,7 @@ int command_convert(list arguments) {
     if (fallen_back > 0) {
         note("%zu tensors have rows that %s cannot hold, and get the next larger type", fallen_back, tensor_type_name(type));
     }
-    const rewrite_job job = {&source, plans, (int)file_type_of(type), threads, false};
+    const rewrite_job job = {&source, plans, (int)file_type_of(type), threads, false, WHOLE_MODEL};
     print_rewrite(&job, rewrite_model(&job, arguments.items[1]));
     return 0;
 }

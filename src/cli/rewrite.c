@@ -26,12 +26,8 @@ typedef struct {
     rewrite_totals *totals; // by thread
 } writer;
 
-static bool has_carriers(const rewrite_job *job) {
-    bool found = false;
-    for (size_t i = 0; i < job->source->tensor_count; i++) {
-        found |= job->plans[i].carried;
-    }
-    return found;
+static size_t written_tensors(const rewrite_job *job) {
+    return job->part == KEYS_SHARD ? 0 : job->source->tensor_count;
 }
 
 static tensor_type stored_type(tensor_plan plan) {
@@ -44,7 +40,7 @@ static uint64_t tensor_bytes(const gguf_tensor *tensor, tensor_type type) {
 
 rewrite_totals measure_rewrite(const rewrite_job *job) {
     rewrite_totals totals = {0};
-    for (size_t i = 0; i < job->source->tensor_count; i++) {
+    for (size_t i = 0; i < written_tensors(job); i++) {
         const model_tensor *tensor = &job->source->tensors[i];
         totals.source_bytes += tensor_bytes(tensor->header, tensor->type);
         totals.bytes += tensor_bytes(tensor->header, job->plans[i].type);
@@ -70,10 +66,12 @@ static void put_name(bytes *to, const char *name) {
     put(to, name, strlen(name));
 }
 
-static void put_key(bytes *to, const char *key, uint32_t value) {
+// Returns 1, for the count of keys.
+static uint64_t put_key(bytes *to, const char *key, uint32_t type, uint64_t value) {
     put_name(to, key);
-    put_number(to, GGUF_U32, 4);
-    put_number(to, value, 4);
+    put_number(to, type, 4);
+    put_number(to, value, type == GGUF_U16 ? 2 : 4);
+    return 1;
 }
 
 // Returns the count of keys.
@@ -81,7 +79,8 @@ static uint64_t put_keys(bytes *to, const rewrite_job *job, size_t alignment) {
     const gguf_header *header = &job->source->header;
     const bool typed = job->file_type >= 0;
     uint64_t count = 0;
-    for (const gguf_entry *entry = header->entries; entry < header->entries + header->entry_count; entry++) {
+    for (size_t i = 0; i < header->entry_count && job->part != TENSORS_SHARD; i++) {
+        const gguf_entry *entry = &header->entries[i];
         const bool is_type = gguf_equals(entry->key, "general.file_type") || gguf_equals(entry->key, "general.quantization_version");
         const bool is_split = entry->key.size > 6 && memcmp(entry->key.data, "split.", 6) == 0;
         if (!is_split && !(is_type && typed) && !gguf_equals(entry->key, "general.alignment")) {
@@ -89,20 +88,23 @@ static uint64_t put_keys(bytes *to, const rewrite_job *job, size_t alignment) {
             count++;
         }
     }
-    if (alignment != GGUF_ALIGNMENT) {
-        put_key(to, "general.alignment", (uint32_t)alignment);
-    }
     if (typed) {
-        put_key(to, "general.quantization_version", 2);
-        put_key(to, "general.file_type", (uint32_t)job->file_type);
+        count += put_key(to, "general.quantization_version", GGUF_U32, 2);
+        count += put_key(to, "general.file_type", GGUF_U32, (uint64_t)job->file_type);
     }
-    return count + (alignment != GGUF_ALIGNMENT) + (typed ? 2 : 0);
+    if (job->part != WHOLE_MODEL) {
+        count += put_key(to, "general.alignment", GGUF_U32, alignment);
+        count += put_key(to, "split.no", GGUF_U16, job->part == TENSORS_SHARD);
+        count += put_key(to, "split.count", GGUF_U16, 2);
+        count += put_key(to, "split.tensors.count", GGUF_I32, job->source->tensor_count);
+    }
+    return count;
 }
 
 // Only measures if `to` has no data. `offsets` gets where each tensor starts in the file, and then the file's size.
 static void put_header(bytes *to, const rewrite_job *job, uint64_t *offsets) {
-    const size_t alignment = has_carriers(job) ? TQ_MATRIX_ALIGNMENT : GGUF_ALIGNMENT;
-    const size_t count = job->source->tensor_count;
+    const size_t alignment = job->part == WHOLE_MODEL ? GGUF_ALIGNMENT : TQ_MATRIX_ALIGNMENT;
+    const size_t count = written_tensors(job);
     put(to, "GGUF\3\0\0", 8);
     put_number(to, count, 8);
     put_number(to, put_keys(&(bytes){0}, job, alignment), 8);
@@ -199,7 +201,7 @@ static void write_piece(const writer *out, size_t index, uint64_t piece, rewrite
 static void write_pieces(void *data, int thread, int threads) {
     (void)threads;
     writer *out = data;
-    const size_t tensors = out->job->source->tensor_count;
+    const size_t tensors = written_tensors(out->job);
     double last_note = seconds_now();
     size_t index = 0;
     for (uint64_t piece = out->next_piece++; piece < out->first_pieces[tensors]; piece = out->next_piece++) {
@@ -227,7 +229,7 @@ static void check_target(const rewrite_job *job, const char *path, uint64_t need
 }
 
 rewrite_totals rewrite_model(const rewrite_job *job, const char *path) {
-    const size_t tensors = job->source->tensor_count;
+    const size_t tensors = written_tensors(job);
     rewrite_totals totals = measure_rewrite(job);
     writer out = {.job = job, .offsets = allocate(tensors + 1, sizeof(uint64_t)), .first_pieces = allocate(tensors + 1, sizeof(uint64_t))};
     bytes header = {0};

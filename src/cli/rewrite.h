@@ -1,4 +1,4 @@
-// Writes a model again with other tensor types, a few rows at a time, as one file.
+// Writes a model again with other tensor types, a few rows at a time.
 #pragma once
 
 #include "cli/model.h"
@@ -15,6 +15,7 @@ typedef struct {
     int file_type;            // negative to keep the source's
     int threads;
     bool header_only; // the file gets its full size, but no tensor data
+    enum { WHOLE_MODEL, KEYS_SHARD, TENSORS_SHARD } part; // the two shards make a split model
 } rewrite_job;
 
 typedef struct {

@@ -32,6 +32,12 @@ bool is_same_file(const char *a, const char *b);
 // A number that changes when the file does.
 uint64_t file_stamp(const char *path);
 
+// Keeps one that is there.
+void make_link(const char *path, const char *target);
+
+// A descriptor for reading, which stays open in the programs that we start.
+int open_for_programs(const char *path);
+
 // Removes all that a folder holds but `kept`.
 void remove_others_in(const char *folder, const char *kept);
 

@@ -2,7 +2,7 @@
 // threshold, for each value and candidate.
 #include "cpu/level.h"
 
-enum { SCALE_CANDIDATES = 28, SCALE_REFINEMENTS = 2, IMPORTANCE_SWEEPS = 4 };
+enum { SCALE_CANDIDATES = 48, SCALE_REFINEMENTS = 2, IMPORTANCE_SWEEPS = 4 };
 
 // Candidates span these multiples of a half's RMS. The error is jagged in the scale, so the best may lie anywhere.
 static const float LEAST_SCALE = 0.68F;

@@ -9,7 +9,7 @@
 //           word 2: quad 2 in bits 0-2, quad 6 in bits 3-5, and the high bits of quads 3 and 7 in bits 6 and 7
 //
 // llama.cpp is told that such a tensor is Q5_0, which is larger and which no CPU backend repacks. Each matrix starts with
-// a mark that is NaN as a Q5_0 scale: it tells the plug-in the real type, and leaves stock llama.cpp nothing but NaN.
+// a mark that tells the plug-in the real type. As a Q5_0 scale it is NaN, which no real tensor has.
 #pragma once
 
 #include "weights/blocks.h"

@@ -38,17 +38,17 @@ def library():
     for name, (result, *arguments) in SIGNATURES.items():
         getattr(driver, name).restype = result
         getattr(driver, name).argtypes = arguments
-    os.environ["TURBOQUANT_DEVICES"] = ",".join(f"{keys}-{values}" for keys in OURS for values in OURS)
+    os.environ["TURBOQUANT_DEVICES"] = ",".join(["weights", *(f"{keys}-{values}" for keys in OURS for values in OURS)])
     assert driver.ggml_backend_load(bytes(BUILD / "lib/libturboquant-plugin.so"))
     return driver
 
 
 class Context:
-    """`packed` is one of our types or a pair of them; `stock` is the type that llama.cpp is told."""
+    """`packed` is one of our types or the name of one of our devices; `stock` is the type that llama.cpp is told."""
 
     def __init__(self, packed="", model=MODEL, cells=2048, batch=64, sequences=1, unified=True, flash=True, stock="f16"):
         self.api = library()
-        device = packed if "-" in packed or not packed else f"{packed}-{packed}"
+        device = f"{packed}-{packed}" if packed in OURS else packed
         self.model = self.api.driver_load(bytes(model), device.encode())
         assert self.model
         self.context = self.api.driver_start(self.model, cells, batch, sequences, unified, flash, STOCK_TYPES[stock], THREADS)

@@ -21,7 +21,7 @@ def test_help_and_version():
     assert "turbo3" in run("--help").stdout
     assert run("--version").stdout.startswith("turboquant 0.")
     assert "usage" in run(status=2).stderr
-    for subcommand in ("eval", "size", "bench"):
+    for subcommand in ("eval", "size", "bench", "quantize", "convert"):
         assert f"usage: turboquant {subcommand}" in run(subcommand, "--help").stdout
 
 
