@@ -84,6 +84,11 @@ static tq_softmax softmax_at(float *storage, int rows, int value_size) {
     return (tq_softmax){.sums = storage, .largest = largest, .total = largest + rows};
 }
 
+// Most rows have one part, whose factor needs no call.
+static float fade(float from, float to) {
+    return from == to ? 1 : expf(from - to);
+}
+
 // Joins the softmaxes of one row, which lie `stride` floats apart, and writes its output.
 static void finish_row(const tq_task *task, tq_softmax first, int parts, size_t stride, int row) {
     const tq_attention *attention = task->attention;
@@ -94,15 +99,15 @@ static void finish_row(const tq_task *task, tq_softmax first, int parts, size_t 
 
     float largest = attention->sinks ? attention->sinks[head] : TQ_NO_SCORE;
     for (int part = 0; part < parts; part++) {
-        largest = fmaxf(largest, first.largest[part * stride + row]);
+        largest = TQ_MAX(first.largest[part * stride + row], largest);
     }
     float total = attention->sinks ? expf(attention->sinks[head] - largest) : 0;
     for (int part = 0; part < parts; part++) {
-        total += first.total[part * stride + row] * expf(first.largest[part * stride + row] - largest);
+        total += first.total[part * stride + row] * fade(first.largest[part * stride + row], largest);
     }
     memset(output, 0, (size_t)values->size * sizeof *output);
     for (int part = 0; total != 0 && part < parts; part++) {
-        const float share = expf(first.largest[part * stride + row] - largest) / total;
+        const float share = fade(first.largest[part * stride + row], largest) / total;
         const float *sums = first.sums + part * stride + (size_t)row * (size_t)values->size;
         for (int i = 0; i < values->size; i++) {
             output[i] += share * sums[i];

@@ -34,10 +34,15 @@ static inline const uint64_t *tq_mask_tile(const tq_mask *mask, int slice, int t
     return tq_mask_row(mask, slice, token) + (size_t)(tile - mask->spans[slice].first_tile) * TQ_TILE_WORDS;
 }
 
-static inline bool tq_mask_sees(const tq_mask *mask, int slice, int token, int cell) {
+// The bits of the cells from `cell` up to the next multiple of 64.
+static inline uint64_t tq_mask_bits(const tq_mask *mask, int slice, int token, int cell) {
     const int tile = cell / TQ_TILE;
-    return tile >= mask->spans[slice].first_tile && tile < mask->spans[slice].end_tile &&
-           (tq_mask_tile(mask, slice, token, tile)[cell % TQ_TILE / 64] >> cell % 64 & 1);
+    const bool in_span = tile >= mask->spans[slice].first_tile && tile < mask->spans[slice].end_tile;
+    return in_span ? tq_mask_tile(mask, slice, token, tile)[cell % TQ_TILE / 64] >> cell % 64 : 0;
+}
+
+static inline bool tq_mask_sees(const tq_mask *mask, int slice, int token, int cell) {
+    return tq_mask_bits(mask, slice, token, cell) & 1;
 }
 
 // The mask's value for a cell that the token sees. `column` carries a guess from one call to the next.

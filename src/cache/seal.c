@@ -201,6 +201,17 @@ static void retag_due_slots(tq_cache *cache) {
     tq_window_trim(cache);
 }
 
+// Leaves the workspace alone, so that a team may be using it for another cache.
+static void seal_alone(tq_cache *cache, bool with_values) {
+    for (int head = 0; cache->due_count > 0 && head < cache->layout.heads; head++) {
+        pack_due_slots(cache, TQ_KEYS, head);
+        if (with_values) {
+            pack_due_slots(cache, TQ_VALUES, head);
+        }
+    }
+    retag_due_slots(cache);
+}
+
 tq_status tq_cache_seal(tq_cache *cache, tq_worker worker) {
     if (!cache || !tq_worker_is_valid(worker)) {
         return TQ_ERROR_ARGUMENT;
@@ -209,6 +220,10 @@ tq_status tq_cache_seal(tq_cache *cache, tq_worker worker) {
         return TQ_OK;
     }
     const int heads = cache->layout.heads;
+    if (worker.count == 1) {
+        seal_alone(cache, true);
+        return TQ_OK;
+    }
     for (int item = tq_next_item(worker); item < 2 * heads; item = tq_next_item(worker)) {
         pack_due_slots(cache, item < heads ? TQ_KEYS : TQ_VALUES, item % heads);
     }
@@ -220,11 +235,5 @@ tq_status tq_cache_seal(tq_cache *cache, tq_worker worker) {
 
 void tq_seal_now(tq_cache *cache, bool with_values) {
     pick_due_slots(cache, NULL);
-    for (int head = 0; cache->due_count > 0 && head < cache->layout.heads; head++) {
-        pack_due_slots(cache, TQ_KEYS, head);
-        if (with_values) {
-            pack_due_slots(cache, TQ_VALUES, head);
-        }
-    }
-    retag_due_slots(cache);
+    seal_alone(cache, with_values);
 }

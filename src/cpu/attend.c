@@ -110,6 +110,23 @@ static void multiply(float *row, int size, float factor) {
     }
 }
 
+// What all these queries see is added for them together.
+static void add_loaded_rows(state *s, int part, const int *rows, int count) {
+    const int size = s->cache->layout.values.size;
+    const float *weights[TQ_FLOAT_QUERIES] = {0};
+    float *sums[TQ_FLOAT_QUERIES] = {0};
+    uint32_t common = count == TQ_FLOAT_QUERIES ? UINT32_MAX : 0;
+    for (int i = 0; i < count; i++) {
+        weights[i] = s->scores[rows[i]] + part * TQ_ROW_BLOCK;
+        sums[i] = sums_of(s, rows[i]);
+        common &= s->block.seen[rows[i]].parts[part];
+    }
+    tq_add_rows(TQ_FLOAT_QUERIES, s->floats, size, weights, common, sums);
+    for (int i = 0; i < count; i++) {
+        tq_add_rows(1, s->floats, size, weights + i, s->block.seen[rows[i]].parts[part] & ~common, sums + i);
+    }
+}
+
 static void add_value_rows(state *s) {
     const int size = s->cache->layout.values.size;
     for (int i = 0; i < s->active_count; i++) {
@@ -119,10 +136,8 @@ static void add_value_rows(state *s) {
     for (int part = 0; part < PARTS; part++) {
         if (s->block.any.parts[part]) {
             load_rows(s, TQ_VALUES, part);
-            for (int i = 0; i < s->active_count; i++) {
-                const int row = s->active[i];
-                tq_add_rows(s->floats, size, s->scores[row] + part * TQ_ROW_BLOCK, s->block.seen[row].parts[part],
-                            sums_of(s, row));
+            for (int first = 0; first < s->active_count; first += TQ_FLOAT_QUERIES) {
+                add_loaded_rows(s, part, s->active + first, TQ_MIN(s->active_count - first, TQ_FLOAT_QUERIES));
             }
         }
     }
@@ -190,30 +205,45 @@ static void attend_to_block(state *s, segment *segments, int segment_count) {
     }
 }
 
-static void attend_to_window(state *s) {
+// Takes slots from `slot` on as the block's next columns, and returns how many it looked at. For several tokens it pays
+// to take a run of consecutive cells at once, seen or not.
+static int take_slots(state *s, int slot, int tokens, int *count, columns *by_token) {
     const tq_cache *cache = s->cache;
-    const tq_mask *mask = s->task->attention->mask;
-    block *slots = &s->block;
-    slots->tile = TQ_NONE;
-    for (int slot = 0; slot < cache->slot_count;) {
+    const int cell = cache->slots[slot].cell;
+    const int part = *count / TQ_ROW_BLOCK;
+    const int place = *count % TQ_ROW_BLOCK;
+    const int most = tokens < 4 ? 1 : TQ_MIN(TQ_MIN(cache->slot_count - slot, TQ_ROW_BLOCK - place), 64 - cell % 64);
+    int run = 1;
+    while (run < most && cache->slots[slot + run].cell == cell + run) {
+        run++;
+    }
+    uint32_t any = 0;
+    for (int i = 0; i < tokens; i++) {
+        const uint64_t bits = tq_mask_bits(s->task->attention->mask, s->task->slice, s->tokens[0] + i, cell);
+        const uint32_t seen = (uint32_t)bits & UINT32_MAX >> (TQ_ROW_BLOCK - run);
+        by_token[i].parts[part] |= seen << place;
+        any |= seen;
+    }
+    s->block.any.parts[part] |= any << place;
+    for (int i = 0; any && i < run; i++) {
+        s->block.cells[(*count)++] = cell + i;
+    }
+    return run;
+}
+
+static void attend_to_window(state *s) {
+    const int tokens = s->tokens[s->rows - 1] - s->tokens[0] + 1;
+    s->block.tile = TQ_NONE;
+    for (int slot = 0; slot < s->cache->slot_count;) {
         columns by_token[TQ_TASK_ROWS];
-        const int tokens = s->tokens[s->rows - 1] - s->tokens[0] + 1;
         memset(by_token, 0, (size_t)tokens * sizeof *by_token);
-        slots->any = (columns){0};
+        s->block.any = (columns){0};
         int count = 0;
-        for (; slot < cache->slot_count && count < TQ_TILE; slot++) {
-            uint32_t any = 0;
-            for (int i = 0; i < tokens; i++) {
-                const uint32_t seen = tq_mask_sees(mask, s->task->slice, s->tokens[0] + i, cache->slots[slot].cell);
-                by_token[i].parts[count / TQ_ROW_BLOCK] |= seen << count % TQ_ROW_BLOCK;
-                any |= seen;
-            }
-            slots->any.parts[count / TQ_ROW_BLOCK] |= any << count % TQ_ROW_BLOCK;
-            slots->cells[count] = cache->slots[slot].cell;
-            count += (int)any;
+        while (slot < s->cache->slot_count && count < TQ_TILE) {
+            slot += take_slots(s, slot, tokens, &count, by_token);
         }
         for (int row = 0; row < s->rows; row++) {
-            slots->seen[row] = by_token[s->tokens[row] - s->tokens[0]];
+            s->block.seen[row] = by_token[s->tokens[row] - s->tokens[0]];
         }
         if (count > 0) {
             attend_to_block(s, NULL, 0);

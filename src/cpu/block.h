@@ -147,8 +147,8 @@ static inline void load_rows(state *s, tq_side side, int part) {
         if (seen >> i & 1) {
             const uint8_t *stored = stored_row(s, side, column);
             halves ? tq_widen((const tq_half *)stored, row, size) : tq_load_bytes(stored, row, size);
-        } else if (seen >> i / TQ_LANES * TQ_LANES & ((1U << TQ_LANES) - 1)) {
-            memset(row, 0, (size_t)size * sizeof *row); // it is read with its neighbours, and denormals are slow
+        } else if (side == TQ_KEYS || s->cache->layout.shared) {
+            memset(row, 0, (size_t)size * sizeof *row); // it is scored with the rest, and denormals are slow
         }
     }
 }

@@ -1,7 +1,7 @@
 // The matrix products of attention, for a few queries against one block of 128 cells.
 //
 // Sealed cells use integer dot products, and the vector ports limit them: on AVX2, 11 operations per 128 products for
-// keys and 9 for values; with VNNI or NEON, 6 and 4. Rows use float multiply-adds, one load each.
+// keys and 9 for values; with VNNI or NEON, 6 and 4. Rows use float multiply-adds, which limit them too.
 #pragma once
 
 #include "cache/layout.h"
@@ -10,15 +10,15 @@
 enum {
     TQ_ACCUMULATORS = 8,
     TQ_PAIR = TQ_REGISTERS / 16, // queries that share each load of levels
-    TQ_ROWS_AT_ONCE = TQ_MIN(8, TQ_LANES), // each takes a register for its address
+    TQ_FLOAT_QUERIES = TQ_REGISTERS / 8, // likewise, of floats
     TQ_TILE_VECTORS = TQ_TILE / TQ_LANES,
     TQ_ROW_BLOCK = 32, // rows that are held as floats at once
 };
 
-// Calls `call(vectors, first)` over `size` lanes in the largest pieces that registers hold; `vectors` is a constant.
-#define TQ_IN_PIECES(size, call)                                                                                       \
+// Calls `call(vectors, first)` over `size` lanes in pieces of up to `most` vectors, 4 or 8. `vectors` is a constant.
+#define TQ_IN_PIECES(size, most, call)                                                                                       \
     for (int first = 0, left = (size) / TQ_LANES; left > 0;) {                                                         \
-        const int taken = left >= 8 ? 8 : left >= 4 ? 4 : left >= 2 ? 2 : 1;                                           \
+        const int taken = left >= 8 && (most) == 8 ? 8 : left >= 4 ? 4 : left >= 2 ? 2 : 1;                                           \
         taken == 8 ? call(8, first) : taken == 4 ? call(4, first) : taken == 2 ? call(2, first) : call(1, first);      \
         first += taken * TQ_LANES;                                                                                     \
         left -= taken;                                                                                                 \
@@ -154,58 +154,82 @@ static inline void tq_add_levels(int count, const uint32_t *levels, int size, co
 #define TQ_CALL(vectors, first)                                                                                        \
     (count < TQ_PAIR ? tq_add_level_piece(1, vectors, first, levels, (size_t)size, queries)                            \
                      : tq_add_level_piece(TQ_PAIR, vectors, first, levels, (size_t)size, queries))
-    TQ_IN_PIECES(size, TQ_CALL)
+    TQ_IN_PIECES(size, 8, TQ_CALL)
 #undef TQ_CALL
 }
 
 // ---- Rows of floats ----
 
-// Adds the query's product with each of TQ_ROW_BLOCK rows that is `seen` to its score.
-static inline void tq_score_rows(const float *rows, int size, const float *query, uint32_t seen, float *scores) {
-    for (int first = 0; first < TQ_ROW_BLOCK; first += TQ_LANES) {
-        if ((seen >> first & ((1U << TQ_LANES) - 1)) == 0) {
-            continue;
-        }
-        vf sums[TQ_LANES] = {0};
+// Turns TQ_LANES rows into a vector for each channel, in place: that of channel c starts in row c % TQ_LANES.
+static inline void tq_transpose_rows(float *rows, int size) {
+    for (int first = 0; first < size; first += TQ_LANES) {
+        vu square[TQ_LANES];
         TQ_UNROLL
-        for (int group = 0; group < TQ_LANES; group += TQ_ROWS_AT_ONCE) {
-            const float *from = rows + (size_t)(first + group) * (size_t)size;
-            for (int i = 0; i < size; i += TQ_LANES) {
-                const vf channels = v_load(query + i);
-                TQ_UNROLL
-                for (int row = 0; row < TQ_ROWS_AT_ONCE; row++) {
-                    sums[group + row] += channels * v_load(from + (size_t)row * (size_t)size + i);
-                }
-            }
+        for (int i = 0; i < TQ_LANES; i++) {
+            square[i] = v_load_words(rows + (size_t)i * (size_t)size + first);
         }
-        const vf before = v_load(scores + first);
-        v_store(scores + first, v_select_bits(seen, first, before + v_sum_each(sums), before));
+        v_transpose(square);
+        TQ_UNROLL
+        for (int i = 0; i < TQ_LANES; i++) {
+            v_store_words(rows + (size_t)i * (size_t)size + first, square[i]);
+        }
     }
 }
 
-TQ_INLINE void tq_add_row_piece(int vectors, int first, const float *rows, size_t size, const float *weights,
-                                uint32_t seen, float *sums) {
-    vf totals[TQ_ACCUMULATORS];
+// Adds the products of `count` queries, a constant, with TQ_ROW_BLOCK transposed rows to their scores.
+TQ_INLINE void tq_score_rows(int count, const float *rows, size_t size, const float *queries, size_t query_stride,
+                             float scores[][TQ_TILE], int column) {
+    enum { VECTORS = TQ_MIN(TQ_ROW_BLOCK / TQ_LANES, 4), MOST_CHAINS = 4 };
+    // Few queries leave too few sums to hide the latency of one, so channels take turns among several.
+    const int chains = TQ_CLAMP(TQ_ACCUMULATORS / (count * VECTORS), 1, MOST_CHAINS);
+    for (int first = 0; first < TQ_ROW_BLOCK; first += VECTORS * TQ_LANES) {
+        vf sums[MOST_CHAINS][TQ_FLOAT_QUERIES * VECTORS] = {0};
+        for (size_t lane = 0; lane < TQ_LANES; lane += (size_t)chains) {
+            const float *from = rows + ((size_t)first + lane) * size;
+            for (size_t square = 0; square < size; square += TQ_LANES) {
+                TQ_UNROLL
+                for (int i = 0; i < chains * count * VECTORS; i++) {
+                    const size_t chain = (size_t)(i / (count * VECTORS));
+                    const int sum = i % (count * VECTORS);
+                    sums[chain][sum] += queries[(size_t)(sum / VECTORS) * query_stride + square + lane + chain] *
+                                        v_load(from + ((size_t)(sum % VECTORS) * TQ_LANES + chain) * size + square);
+                }
+            }
+        }
+        TQ_UNROLL
+        for (int i = 0; i < chains * count * VECTORS; i++) {
+            const int sum = i % (count * VECTORS);
+            float *to = scores[sum / VECTORS] + column + first + sum % VECTORS * TQ_LANES;
+            v_store(to, v_load(to) + sums[i / (count * VECTORS)][sum]);
+        }
+    }
+}
+
+TQ_INLINE void tq_add_row_piece(int count, int vectors, int first, const float *rows, size_t size,
+                                const float *const *weights, uint32_t seen, float *const *sums) {
+    vf totals[TQ_FLOAT_QUERIES][TQ_ACCUMULATORS];
     TQ_UNROLL
-    for (int i = 0; i < vectors; i++) {
-        totals[i] = v_load(sums + first + i * TQ_LANES);
+    for (int i = 0; i < count * vectors; i++) {
+        totals[i / vectors][i % vectors] = v_load(sums[i / vectors] + first + i % vectors * TQ_LANES);
     }
     for (; seen; seen &= seen - 1) {
         const size_t row = (size_t)__builtin_ctz(seen);
         TQ_UNROLL
-        for (int i = 0; i < vectors; i++) {
-            totals[i] += weights[row] * v_load(rows + row * size + first + i * TQ_LANES);
+        for (int i = 0; i < count * vectors; i++) {
+            totals[i / vectors][i % vectors] += weights[i / vectors][row] * v_load(rows + row * size + first + i % vectors * TQ_LANES);
         }
     }
     TQ_UNROLL
-    for (int i = 0; i < vectors; i++) {
-        v_store(sums + first + i * TQ_LANES, totals[i]);
+    for (int i = 0; i < count * vectors; i++) {
+        v_store(sums[i / vectors] + first + i % vectors * TQ_LANES, totals[i / vectors][i % vectors]);
     }
 }
 
-// Rows that are not `seen` are never read: a weight of zero would not stop another sequence's NaN.
-static inline void tq_add_rows(const float *rows, int size, const float *weights, uint32_t seen, float *sums) {
-#define TQ_CALL(vectors, first) tq_add_row_piece(vectors, first, rows, (size_t)size, weights, seen, sums)
-    TQ_IN_PIECES(size, TQ_CALL)
+// For `count` queries, a constant, that all see the same rows. The others are never read: a weight of zero would not
+// stop another sequence's NaN.
+TQ_INLINE void tq_add_rows(int count, const float *rows, int size, const float *const *weights, uint32_t seen,
+                           float *const *sums) {
+#define TQ_CALL(vectors, first) tq_add_row_piece(count, vectors, first, rows, (size_t)size, weights, seen, sums)
+    TQ_IN_PIECES(seen ? size : 0, count > 1 ? 4 : 8, TQ_CALL)
 #undef TQ_CALL
 }

@@ -10,13 +10,27 @@ static inline void clear_scores(state *s) {
 // Adds to the scores.
 static inline void score_rows(state *s, tq_side side) {
     const int offset = side == TQ_KEYS ? s->cache->layout.shared : 0;
+    const size_t size = (size_t)tq_side_of(s->cache, side)->size;
+    const size_t stride = (size_t)(query_of(s, 1) - query_of(s, 0));
     for (int part = 0; part < PARTS; part++) {
-        if (s->block.any.parts[part]) {
-            load_rows(s, side, part);
-            for (int row = 0; row < s->rows; row++) {
-                tq_score_rows(s->floats, tq_side_of(s->cache, side)->size, query_of(s, row) + offset,
-                              s->block.seen[row].parts[part], s->scores[row] + part * TQ_ROW_BLOCK);
+        if (!s->block.any.parts[part]) {
+            continue;
+        }
+        load_rows(s, side, part);
+        for (size_t first = 0; first < TQ_ROW_BLOCK; first += TQ_LANES) {
+            tq_transpose_rows(s->floats + first * size, (int)size);
+        }
+        for (int row = 0, count = 0; row < s->rows; row += count) {
+            count = s->rows - row >= TQ_FLOAT_QUERIES ? TQ_FLOAT_QUERIES : 1;
+            uint32_t seen = 0;
+            for (int i = row; i < row + count; i++) {
+                seen |= s->block.seen[i].parts[part];
             }
+#define CALL(count) tq_score_rows(count, s->floats, size, query_of(s, row) + offset, stride, s->scores + row, part * TQ_ROW_BLOCK)
+            if (seen) {
+                count > 1 ? CALL(TQ_FLOAT_QUERIES) : CALL(1);
+            }
+#undef CALL
         }
     }
 }
@@ -60,13 +74,8 @@ static inline void score_means(state *s, const segment *segments, int count) {
         }
         float mean[TQ_MAX_HEAD_SIZE];
         tq_load_bytes(stored, mean, size);
-        const int in_vectors = s->rows / TQ_LANES * TQ_LANES;
-        memcpy(s->frame_scores[i], s->offset_scores, sizeof s->offset_scores);
-        for (int row = 0; row < in_vectors; row += TQ_LANES) {
-            tq_score_rows(s->coded_queries + (size_t)row * (size_t)size, size, mean, (1U << TQ_LANES) - 1, s->frame_scores[i] + row);
-        }
-        for (int row = in_vectors; row < s->rows; row++) {
-            s->frame_scores[i][row] += tq_dot(s->coded_queries + (size_t)row * (size_t)size, mean, size);
+        for (int row = 0; row < s->rows; row++) {
+            s->frame_scores[i][row] = s->offset_scores[row] + tq_dot(s->coded_queries + (size_t)row * (size_t)size, mean, size);
         }
     }
     s->last_frame = segments[count - 1].frame;

@@ -39,6 +39,7 @@ typedef struct {
     rope_probe *next_probe;
     const host_tensor *mask_users[MASKS]; // the attention that each mask was loaded for
     int masks_loaded;
+    packed_layer *unsealed; // the layer attended to last, whose seal can share a later step
     const host_tensor *prepared; // the product whose inputs are in the scratch
 } builder;
 
@@ -62,9 +63,22 @@ static step *add_step(builder *build, host_custom_function *run, packed_layer *l
     return made;
 }
 
+static void add_seal(builder *build) {
+    if (build->unsealed) {
+        add_step(build, run_seal, NULL, NULL)->unsealed = build->unsealed;
+        build->unsealed = NULL;
+    }
+}
+
 static void add_write(builder *build, const cache_tensor *entry, const host_tensor *node) {
     const bool threaded = node->src[0]->ne[1] >= ROWS_FOR_THREADS;
-    add_step(build, threaded ? run_claim : run_claim_and_write, entry->layer, node)->side = entry->side;
+    if (threaded || build->unsealed == entry->layer) {
+        add_seal(build);
+    }
+    step *claim = add_step(build, threaded ? run_claim : run_claim_and_write, entry->layer, node);
+    claim->side = entry->side;
+    claim->unsealed = build->unsealed;
+    build->unsealed = NULL;
     if (threaded) {
         add_step(build, run_write, entry->layer, node)->side = entry->side;
     }
@@ -95,16 +109,16 @@ static tq_mask *mask_for(builder *build, const host_tensor *node) {
 
 // Layers that share a cache all see this batch in the window, since it is sealed after the last of them.
 static void add_attention(builder *build, packed_layer *layer, const host_tensor *node, bool is_last_reader) {
+    add_seal(build);
     tq_mask *mask = mask_for(build, node);
     step *attend = add_step(build, run_attend, layer, node);
     attend->mask = mask;
     atomic_init(&attend->workers_done, 0);
-    if (is_last_reader) {
-        add_step(build, run_seal, layer, node);
-    }
+    build->unsealed = is_last_reader ? layer : NULL;
 }
 
 static void add_shift(builder *build, const host_tensor *last) {
+    add_seal(build);
     shift_match match;
     match_shift(last, &match);
     rope_probe *probe = build->next_probe++;
@@ -205,6 +219,7 @@ static int compute(host_backend *backend, host_graph *graph) {
         build.graph.n_nodes = 0;
         build.graph.uid = 0;
         replace_nodes(&build, graph);
+        add_seal(&build);
         self->context.failure = TQ_OK;
         result = ggml_backend_graph_compute(self->team.backend, &build.graph);
         status = (tq_status)self->context.failure;

@@ -69,11 +69,14 @@ void run_write(host_tensor *node, int index, int count, void *data) {
     free(widened);
 }
 
+// The threads that a small write leaves idle seal the layer before, which saves a barrier.
 void run_claim_and_write(host_tensor *node, int index, int count, void *data) {
-    (void)count;
     if (index == 0) {
         run_claim(node, 0, 1, data);
         run_write(node, 0, 1, data);
+    }
+    if (((const step *)data)->unsealed) {
+        run_seal(node, index, count, data);
     }
 }
 
@@ -113,7 +116,7 @@ void run_attend(host_tensor *node, int index, int count, void *data) {
 void run_seal(host_tensor *node, int index, int count, void *data) {
     (void)node;
     const step *self = data;
-    step_succeeds(self, tq_cache_seal(self->layer->cache, worker_of(self, index, count)));
+    step_succeeds(self, tq_cache_seal(self->unsealed->cache, worker_of(self, index, count)));
 }
 
 static bool pairs_halves(const host_tensor *rope) {

@@ -162,21 +162,6 @@ TQ_INLINE float v_largest(vf v) {
     return v[0];
 }
 
-// Lane i of the result is the sum of v[i]. Overwrites v.
-TQ_INLINE vf v_sum_each(vf v[TQ_LANES]) {
-    TQ_UNROLL
-    for (unsigned stride = TQ_LANES / 2; stride > 0; stride /= 2) {
-        TQ_UNROLL
-        for (unsigned i = 0; i < stride; i++) {
-            vu a = (vu)v[i];
-            vu b = (vu)v[i + stride];
-            v_exchange(&a, &b, stride);
-            v[i] = (vf)a + (vf)b;
-        }
-    }
-    return v[0];
-}
-
 // 2^x for x below 100, within one part in 10^5. It is exactly 0 below -60, which keeps later products clear of denormals,
 // and NaN stays NaN. The polynomial is a fit on [-0.5, 0.5].
 #ifndef TQ_OWN_EXP2
