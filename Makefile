@@ -2,7 +2,7 @@
 CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/turboquant
 HOST := $(CACHE)/llama.cpp-v1.0.0
 PYTHON := $(CACHE)/python/bin/python
-JOBS := $(shell getconf _NPROCESSORS_ONLN)
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 MAKEFLAGS += --no-print-directory
 
 # $(call build,FOLDER,CMAKE_OPTIONS)
@@ -38,7 +38,7 @@ test: test-library test-sanitizers test-host
 
 test-build: host
 	@sh tools/need.sh cmocka
-	@$(call build,build,-DTQ_TESTS=ON -DTQ_HOST="$(HOST)")
+	@$(call build,build,-DTQ_TESTS=ON -DTQ_HOST="$(HOST)" $(TEST_OPTIONS))
 
 test-library: test-build
 	ctest --test-dir build --output-on-failure --no-tests=error --parallel $(JOBS)

@@ -43,3 +43,6 @@ find_library(ggml_registry ggml PATHS ${TQ_HOST}/build/bin NO_DEFAULT_PATH REQUI
 add_library(driver MODULE host/driver.c)
 target_include_directories(driver SYSTEM PRIVATE ${TQ_HOST}/source/include ${ggml}/include)
 target_link_libraries(driver PRIVATE ${llama} ${ggml_registry})
+
+# `make fuzz` links it with libFuzzer.
+add_library(fuzz_gguf OBJECT fuzz_gguf.c)

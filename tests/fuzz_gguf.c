@@ -20,7 +20,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     const unsigned schemes = error ? 0 : tq_schemes_that_fit(&header, TQ_ALL_SCHEMES);
     for (size_t i = 0; !error && i < header.tensor_count; i++) {
         const gguf_tensor *tensor = &header.tensors[i];
-        require(tensor->offset <= size && tensor->span <= size && header.data_start + tensor->offset + tensor->span <= size);
+        require(tensor->offset <= size && tensor->span <= size &&
+                header.data_start + tensor->offset + tensor->span <= size);
         require(!schemes || tq_written_id(tensor, schemes) <= TQ_WRITTEN_ID + TQ4_1S);
     }
     gguf_free(&header);

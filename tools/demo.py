@@ -40,7 +40,9 @@ def main() -> None:
     print(f"\nHidden in the middle of the text: {FACT}\nAsked at its end: {QUESTION}")
     for (cache, (answer, log)), mib in zip(runs.items(), (f16_mib, packed_mib), strict=True):
         reading, writing = re.findall(r"eval time.* ([\d.]+) tokens per second", log)
-        print(f"\n{cache}: {mib} MiB of cache, reads {float(reading):.0f} tokens/s, writes {float(writing):.0f} tokens/s")
+        print(
+            f"\n{cache}: {mib} MiB of cache, reads {float(reading):.0f} tokens/s, writes {float(writing):.0f} tokens/s"
+        )
         print(f"    {answer}")
 
 

@@ -73,7 +73,8 @@ static void measure(tq_codebook *book, int width, vf samples[BATCHES][SIZE], dou
             unsigned path = 0;
             for (int i = 0; i < SIZE; i++) {
                 const int code = codes[i][lane];
-                const double miss = samples[batch][i][lane] * book->spread - (float)tq_decode_next(book, width, code, &path);
+                const double miss =
+                    samples[batch][i][lane] * book->spread - (float)tq_decode_next(book, width, code, &path);
                 const int run = ((code >> 1) << 2 | (int)TQ_SUBSET(path)) >> tq_fine_bits(width);
                 sums[run] += miss;
                 counts[run]++;

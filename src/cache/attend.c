@@ -94,7 +94,8 @@ static void finish_row(const tq_task *task, tq_softmax first, int parts, size_t 
     const tq_attention *attention = task->attention;
     const tq_side_layout *values = &task->cache->layout.values;
     const int head = tq_task_query_head(task, row);
-    const size_t token = (size_t)task->slice * (size_t)attention->mask->source.tokens + (size_t)tq_task_token(task, row);
+    const size_t token =
+        (size_t)task->slice * (size_t)attention->mask->source.tokens + (size_t)tq_task_token(task, row);
     float *output = attention->output + (token * (size_t)attention->heads + (size_t)head) * (size_t)values->size;
 
     float largest = attention->sinks ? attention->sinks[head] : TQ_NO_SCORE;

@@ -42,9 +42,9 @@ typedef struct {
 
 // What a run of tokens shares. Its data holds, for each head, a tq_frame_head.
 typedef struct {
-    int32_t users; // cells and slots
-    int32_t basis; // TQ_NONE marks a free entry
-    int32_t shift; // positions that its cells have moved since they were coded
+    int32_t users;     // cells and slots
+    int32_t basis;     // TQ_NONE marks a free entry
+    int32_t shift;     // positions that its cells have moved since they were coded
     uint32_t check;    // nonzero once exported: the frame then outlives its users, for imports to find
     uint32_t exported; // when, to drop the oldest first
 } tq_frame;

@@ -72,8 +72,8 @@ struct tq_engine {
     void (*read_levels)(const uint8_t *indices, const float *levels, float factor, float *x, int size);
 
     // TQ weights. Finite rows become blocks as a file holds them; `importance` has an entry per column, or is NULL.
-    void (*encode_weights)(tq_weight_type type, const float *values, size_t rows, size_t columns, const float *importance,
-                           uint8_t *bytes);
+    void (*encode_weights)(tq_weight_type type, const float *values, size_t rows, size_t columns,
+                           const float *importance, uint8_t *bytes);
     // Rotates and rounds a vector, into TQ_INPUT_WORDS for each block.
     void (*prepare_input)(const float *values, size_t blocks, uint32_t *words);
     // Products past the group's rows are undefined.

@@ -194,7 +194,8 @@ static run run_from(const tq_cache *cache, int slot) {
     run keys = {.count = 1, .slots = {slot}};
     while ((slot = cache->slots[slot].newer) != TQ_NONE && keys.count < cache->layout.frame_length) {
         const tq_slot *entry = &cache->slots[slot];
-        if (entry->lineage == lineage && entry->frame == TQ_TAG_EMPTY && (entry->due || (!entry->first && entry->rating == 0))) {
+        if (entry->lineage == lineage && entry->frame == TQ_TAG_EMPTY &&
+            (entry->due || (!entry->first && entry->rating == 0))) {
             keys.slots[keys.count++] = slot;
         }
     }

@@ -5,9 +5,9 @@
 #include "cache/mask.h"
 
 enum {
-    QUERY_HORIZON = 1024, // tokens over which the statistics of queries fade
+    QUERY_HORIZON = 1024,   // tokens over which the statistics of queries fade
     INHERITED_TOKENS = 128, // what a parent's queries count for in a branch
-    QUERY_STRIDE = 4,     // a large batch gives a sample of its tokens
+    QUERY_STRIDE = 4,       // a large batch gives a sample of its tokens
     LARGE_BATCH = 64,
 };
 

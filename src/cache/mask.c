@@ -140,7 +140,8 @@ static void load_piece(tq_mask *mask, int slice, int token, int first_column) {
     uint64_t *row = tq_mask_row(mask, slice, token);
     for (int column = first_column; column < end; column += 64) {
         const int count = TQ_MIN(64, end - column);
-        uint64_t visible = visible_columns(mask, source->values ? values_of(source, slice, token) + column : NULL, count);
+        uint64_t visible =
+            visible_columns(mask, source->values ? values_of(source, slice, token) + column : NULL, count);
         // Take the columns in runs whose cells lie within 64 of each other.
         while (visible) {
             const int first = __builtin_ctzll(visible);

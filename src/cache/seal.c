@@ -11,9 +11,9 @@
 
 // A sequence that stops growing may be waiting its turn or may be gone; nothing tells us which.
 enum {
-    IDLE_TOKENS = 8192,   // it loses its window when others have added this many tokens,
-    IDLE_WINDOWS = 7,     // or when this many more windows are held than sequences have ever run together,
-    IDLE_SEQUENCES = 64,  // and its first tokens when this many more sequences are known
+    IDLE_TOKENS = 8192,  // it loses its window when others have added this many tokens,
+    IDLE_WINDOWS = 7,    // or when this many more windows are held than sequences have ever run together,
+    IDLE_SEQUENCES = 64, // and its first tokens when this many more sequences are known
     MOST_WINDOW_SLOTS = TQ_MAX_SLOTS - TQ_MAX_BATCH - 1024,
 };
 
@@ -79,7 +79,8 @@ static void count_slots_to_seal(const tq_cache *cache, int *to_seal) {
         kept += lineage->recent - to_seal[i];
         sequences += lineage->slots > 0;
     }
-    for (int idle; kept > (running + IDLE_WINDOWS) * window && (idle = longest_idle(cache, to_seal, true)) != TQ_NONE;) {
+    for (int idle;
+         kept > (running + IDLE_WINDOWS) * window && (idle = longest_idle(cache, to_seal, true)) != TQ_NONE;) {
         kept -= cache->lineages[idle].recent - to_seal[idle];
         to_seal[idle] = cache->lineages[idle].recent;
     }
@@ -116,7 +117,8 @@ static void mark_due_slots(tq_cache *cache, const int *to_seal) {
     for (int slot = cache->oldest; slot != TQ_NONE && cache->due_count < total; slot = cache->slots[slot].newer) {
         tq_slot *entry = &cache->slots[slot];
         const int beyond_window = to_seal[entry->lineage] - cache->lineages[entry->lineage].recent;
-        entry->due = left[entry->lineage] > 0 && (entry->first ? beyond_window > 0 : entry->rating == 0 || beyond_window >= 0);
+        entry->due =
+            left[entry->lineage] > 0 && (entry->first ? beyond_window > 0 : entry->rating == 0 || beyond_window >= 0);
         left[entry->lineage] -= entry->due;
         cache->due_count += entry->due;
     }
@@ -168,7 +170,8 @@ static void encode_due_slots(const tq_cache *cache, tq_side side, int head) {
         for (int slot = start; slot != TQ_NONE && batch.count < TQ_MIN(left, TQ_CODE_BATCH);
              slot = cache->slots[slot].newer) {
             const tq_slot *entry = &cache->slots[slot];
-            if (entry->due && !(done[slot / 64] >> slot % 64 & 1) && (side == TQ_VALUES || entry->frame == batch.frame)) {
+            if (entry->due && !(done[slot / 64] >> slot % 64 & 1) &&
+                (side == TQ_VALUES || entry->frame == batch.frame)) {
                 done[slot / 64] |= (uint64_t)1 << slot % 64;
                 tq_row_load(cache, side, tq_slot_row(cache, side, head, slot), rows + (size_t)batch.count * size);
                 batch.cells[batch.count++] = entry->cell;

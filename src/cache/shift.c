@@ -104,7 +104,8 @@ static tq_tag moved_frame(tq_cache *cache, tq_tag frame, int32_t move, frame_mov
     if (plan->target != TQ_TAG_EMPTY && plan->move == move) {
         return plan->target;
     }
-    const bool in_place = plan->move == move && plan->movers == cache->frames[frame].users && !cache->frames[frame].check;
+    const bool in_place =
+        plan->move == move && plan->movers == cache->frames[frame].users && !cache->frames[frame].check;
     *plan = (frame_move){.move = move, .target = in_place ? frame : tq_frame_copy(cache, frame)};
     if (plan->target != TQ_TAG_EMPTY) {
         cache->frames[plan->target].shift = (int32_t)((uint32_t)cache->frames[plan->target].shift + (uint32_t)move);
@@ -154,7 +155,8 @@ tq_status tq_cache_shift(tq_cache *cache, const int32_t *moves, const tq_positio
             movers++;
         }
     }
-    if (status == TQ_OK && copies >= cache->frame_capacity - cache->frames_in_use && !tq_window_has_room(cache, movers)) {
+    if (status == TQ_OK && copies >= cache->frame_capacity - cache->frames_in_use &&
+        !tq_window_has_room(cache, movers)) {
         status = TQ_ERROR_LIMIT;
     }
     if (status == TQ_OK) {

@@ -3,7 +3,11 @@
 #include "cache/mask.h"
 #include "cache/rows.h"
 
-enum { MOST_KEPT = TQ_FIRST_TOKENS + TQ_LARGEST_WINDOW / TQ_WINDOW_PER_SINK, MOST_RATED = MOST_KEPT + TQ_TILE, SAMPLED_HEADS = 16 };
+enum {
+    MOST_KEPT = TQ_FIRST_TOKENS + TQ_LARGEST_WINDOW / TQ_WINDOW_PER_SINK,
+    MOST_RATED = MOST_KEPT + TQ_TILE,
+    SAMPLED_HEADS = 16
+};
 
 // Shares of the attention that goes to the rated slots. A rating moves by FADE of the way to each new share.
 static const float ENTRY_SHARE = 0.02F;
@@ -42,7 +46,8 @@ static void measure_shares(const tq_cache *cache, const tq_attention *attention,
     for (int sample = 0; sample < samples; sample++) {
         const int head = sample * attention->heads / samples;
         float query[TQ_MAX_HEAD_SIZE];
-        memcpy(query, tq_query(attention, slice, row, head), (size_t)(layout->shared + layout->keys.size) * sizeof *query);
+        memcpy(query, tq_query(attention, slice, row, head),
+               (size_t)(layout->shared + layout->keys.size) * sizeof *query);
         if (layout->shared) {
             tq_row_rotate(cache, TQ_VALUES, query);
         }
@@ -51,9 +56,10 @@ static void measure_shares(const tq_cache *cache, const tq_attention *attention,
         float largest = sink;
         for (int i = 0; i < rated->count; i++) {
             const int slot = rated->slots[i];
-            weights[i] = tq_mask_sees(attention->mask, slice, row, cache->slots[slot].cell)
-                             ? score_of(cache, head / (attention->heads / layout->heads), slot, query) * attention->scale
-                             : -INFINITY;
+            weights[i] =
+                tq_mask_sees(attention->mask, slice, row, cache->slots[slot].cell)
+                    ? score_of(cache, head / (attention->heads / layout->heads), slot, query) * attention->scale
+                    : -INFINITY;
             largest = weights[i] > largest ? weights[i] : largest;
         }
         float total = expf(sink - largest);
@@ -77,7 +83,8 @@ static bool promote(tq_cache *cache, field *rated) {
         for (int k = 0; rated->shares[i] >= ENTRY_SHARE && k < i; k++) {
             const float rating = cache->slots[rated->slots[k]].rating;
             sinks += rating > 0;
-            weakest = rating > 0 && (weakest == TQ_NONE || rating < cache->slots[weakest].rating) ? rated->slots[k] : weakest;
+            weakest =
+                rating > 0 && (weakest == TQ_NONE || rating < cache->slots[weakest].rating) ? rated->slots[k] : weakest;
         }
         const bool full = sinks >= places && weakest != TQ_NONE;
         if (rated->shares[i] >= (full ? fmaxf(ENTRY_SHARE, 2 * cache->slots[weakest].rating) : ENTRY_SHARE)) {

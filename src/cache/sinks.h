@@ -4,7 +4,8 @@
 
 #include "cache/cache.h"
 
-// Rates a lineage's due slots and its sinks by its last query. Returns whether any slot became a sink or ceased to be one.
+// Rates a lineage's due slots and its sinks by its last query. Returns whether any slot became a sink or ceased to be
+// one.
 bool tq_sinks_review(tq_cache *cache, const tq_attention *attention, int lineage);
 
 // For a slot that was a sink when it was exported.

@@ -179,7 +179,8 @@ static void store_run(const tq_cache *cache, const import_run *run, tq_side stor
             cache->engine->widen(halves + (size_t)batch.head * part.head_stride + part.offset, row, part.size);
             tq_row_rotate(cache, stored, row);
             if (tq_tag_is_slot(tag)) {
-                tq_row_store(cache, stored, row, tq_slot_row(cache, stored, batch.head, cache->tags[cell] - TQ_TAG_SLOT));
+                tq_row_store(cache, stored, row,
+                             tq_slot_row(cache, stored, batch.head, cache->tags[cell] - TQ_TAG_SLOT));
             } else if (as_rows) {
                 tq_row_store(cache, stored, row, tq_tile_row(cache, stored, batch.head, cell));
             } else if (shift != 0) {
@@ -189,7 +190,7 @@ static void store_run(const tq_cache *cache, const import_run *run, tq_side stor
         if (!as_rows) {
             if (run->label.from == SEALED) {
                 get_scales(cache, run, stored, batch.head, scales);
-                batch.known_scales = (const uint8_t(*)[1 + TQ_MAX_BANDS])scales;
+                batch.known_scales = (const uint8_t(*)[1 + TQ_MAX_BANDS]) scales;
             }
             cache->engine->encode(cache, stored, &batch);
         }

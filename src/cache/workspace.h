@@ -9,9 +9,9 @@ enum { TQ_TASKS_PER_WORKER = 4 };
 
 struct tq_workspace {
     int max_workers;
-    uint8_t *scratch;      // [worker]: an engine's scratch, then one softmax
-    float *partials;       // softmaxes of tasks that split a context among them
-    atomic_int *finished;  // per group of such tasks
+    uint8_t *scratch;     // [worker]: an engine's scratch, then one softmax
+    float *partials;      // softmaxes of tasks that split a context among them
+    atomic_int *finished; // per group of such tasks
     atomic_int next_item;
     atomic_int workers_done;
 };

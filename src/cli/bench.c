@@ -10,7 +10,8 @@
 
 const char bench_help[] =
     "usage: turboquant bench [LISTS] [--json] [--plot FILE]\n"
-    "       turboquant bench -m MODEL [--types LIST] [--depth LIST] [--peer PATH] [--json] [--plot FILE] [llama-bench flags]\n"
+    "       turboquant bench -m MODEL [--types LIST] [--depth LIST] [--peer PATH] [--json] [--plot FILE] [llama-bench "
+    "flags]\n"
     "\n"
     "Without a model, times one layer's calls on random data, for every combination of these lists:\n"
     "\n"
@@ -33,7 +34,7 @@ const char bench_help[] =
 // In the order of the table's columns. The last list changes fastest.
 enum { TYPES, ENGINE, HEAD, KV_HEADS, GQA, SEQUENCES, BATCH, THREADS, DEPTH, DIMENSIONS };
 
-static const char *const dimension_names[DIMENSIONS] = {"types", "engine", "head",    "kv-heads", "gqa",
+static const char *const dimension_names[DIMENSIONS] = {"types",     "engine", "head",    "kv-heads", "gqa",
                                                         "sequences", "batch",  "threads", "depth"};
 static const char *const operation_names[BENCH_OPERATIONS] = {"attend", "write", "export", "import", "shift"};
 
@@ -62,7 +63,8 @@ static bench_case read_case(const char *const values[DIMENSIONS]) {
     };
     if (tq_type_parse(sides.items[0], &shape.types.keys) != TQ_OK ||
         tq_type_parse(sides.items[sides.count - 1], &shape.types.values) != TQ_OK) {
-        refuse("--types takes turbo2 to turbo4, q8_0, f16 and pairs such as q8_0-turbo3, not %s", quoted(values[TYPES]));
+        refuse("--types takes turbo2 to turbo4, q8_0, f16 and pairs such as q8_0-turbo3, not %s",
+               quoted(values[TYPES]));
     }
     if (!tq_engine_resolve(shape.engine)) {
         refuse("the engine %s cannot run here; use cpu or all", quoted(shape.engine));
@@ -90,12 +92,14 @@ static void print_timing(const char *operation, const char *const values[DIMENSI
     const double rate = timing.bytes / timing.median;
     if (!json_separator) {
         print_cells(operation, values);
-        printf(" %10.4f %10.4f %7.2f %9.0f%%\n", timing.median * 1e3, timing.slowest * 1e3, rate / 1e9, 100 * rate / bandwidth);
+        printf(" %10.4f %10.4f %7.2f %9.0f%%\n", timing.median * 1e3, timing.slowest * 1e3, rate / 1e9,
+               100 * rate / bandwidth);
         return;
     }
     printf("%s\n  {\"operation\": \"%s\"", json_separator, operation);
     for (int i = 0; i < DIMENSIONS; i++) {
-        printf(", \"%s\": %s", dimension_names[i], i <= HEAD ? json_quoted(values[i]) : format("%ld", strtol(values[i], NULL, 10)));
+        printf(", \"%s\": %s", dimension_names[i],
+               i <= HEAD ? json_quoted(values[i]) : format("%ld", strtol(values[i], NULL, 10)));
     }
     printf(", \"seconds\": %.9f, \"slowest_seconds\": %.9f, \"bytes_per_second\": %.0f, \"bandwidth_share\": %.4f}",
            timing.median, timing.slowest, rate, rate / bandwidth);
@@ -142,7 +146,8 @@ static void time_kernels(const request *asked, plot *figure) {
         for (int i = 0; i < BENCH_OPERATIONS; i++) {
             if (wanted[i]) {
                 print_timing(operation_names[i], values, timings[i], bandwidth, separator);
-                plot_add(figure, (plot_point){series_name(asked, operation_names[i], values), NULL, shape.depth, 1 / timings[i].median});
+                plot_add(figure, (plot_point){series_name(asked, operation_names[i], values), NULL, shape.depth,
+                                              1 / timings[i].median});
                 separator = separator ? "," : NULL;
             }
         }
@@ -156,7 +161,8 @@ static request read_request(list arguments) {
     for (int i = 0; i < arguments.count; i++) {
         const char *given = arguments.items[i];
         const char *flag = strcmp(given, "-t") == 0 ? "--threads" : strcmp(given, "-d") == 0 ? "--depth" : given;
-        const int dimension = strncmp(flag, "--", 2) == 0 ? index_of((list){(char **)dimension_names, DIMENSIONS}, flag + 2) : -1;
+        const int dimension =
+            strncmp(flag, "--", 2) == 0 ? index_of((list){(char **)dimension_names, DIMENSIONS}, flag + 2) : -1;
         if (dimension >= 0) {
             asked.lists[dimension] = split(lower_case(flag_value(arguments, &i)), ',');
         } else if (strcmp(flag, "--operations") == 0) {
@@ -188,7 +194,8 @@ static void check_request(const request *asked) {
     }
     for (int i = 0; i < asked->operations.count; i++) {
         if (!is_one_of(asked->operations.items[i], "attend write export import shift all")) {
-            refuse("--operations takes attend, write, export, import, shift and all, not %s", quoted(asked->operations.items[i]));
+            refuse("--operations takes attend, write, export, import, shift and all, not %s",
+                   quoted(asked->operations.items[i]));
         }
     }
     if (asked->plot_path) {
@@ -200,9 +207,15 @@ static void check_request(const request *asked) {
 int command_bench(list arguments) {
     request asked = read_request(arguments);
     check_request(&asked);
-    const char *const defaults[DIMENSIONS] = {
-        "turbo3", tq_engine_resolve(getenv(ENGINE_VARIABLE)), "128", "8", "4", "1", "1", format("%d", processor_count()),
-        asked.model.model ? "0,4096" : "32768"};
+    const char *const defaults[DIMENSIONS] = {"turbo3",
+                                              tq_engine_resolve(getenv(ENGINE_VARIABLE)),
+                                              "128",
+                                              "8",
+                                              "4",
+                                              "1",
+                                              "1",
+                                              format("%d", processor_count()),
+                                              asked.model.model ? "0,4096" : "32768"};
     if (asked.lists[THREADS].count > 0) {
         PUSH(&asked.model.passed_on, "-t", asked.lists[THREADS].items[0]);
     }

@@ -15,8 +15,8 @@ typedef struct {
     bool values_in_keys;
     int kv_heads;
     int gqa;
-    int depth;     // cells of each sequence
-    int batch;     // tokens of each sequence in one call
+    int depth; // cells of each sequence
+    int batch; // tokens of each sequence in one call
     int sequences;
     int threads;
 } bench_case;

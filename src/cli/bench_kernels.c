@@ -98,14 +98,16 @@ static tq_attention set_up_attention(rig *bench, tq_worker worker, tq_mask_sourc
 }
 
 // A step without its attention. `attention` only tells the cache whose the cells are.
-static void write_cells(rig *bench, tq_worker worker, tq_cache *cache, int first, int count, const tq_attention *attention) {
+static void write_cells(rig *bench, tq_worker worker, tq_cache *cache, int first, int count,
+                        const tq_attention *attention) {
     if (worker.index == 0) {
         check(tq_cache_claim(cache, bench->numbers + first, count));
     }
     barrier(bench, worker);
     for (int cell = first + worker.index; cell < first + count; cell += worker.count) {
         for (tq_side side = TQ_KEYS; side <= (bench->config.values_in_keys ? TQ_KEYS : TQ_VALUES); side++) {
-            check(tq_cache_write(cache, side, cell, bench->rows + tq_mix(2U * cell + side) % RANDOM_ROWS * bench->row_size));
+            check(tq_cache_write(cache, side, cell,
+                                 bench->rows + tq_mix(2U * cell + side) % RANDOM_ROWS * bench->row_size));
         }
     }
     barrier(bench, worker);
@@ -124,7 +126,8 @@ static void fill(rig *bench, tq_worker worker) {
         const tq_attention attention = set_up_attention(bench, worker, source);
         for (int layer = 0; layer < bench->layer_count; layer++) {
             for (int first = 0; first < depth; first += FILL_BATCH) {
-                write_cells(bench, worker, bench->layers[layer], sequence * depth + first, TQ_MIN(FILL_BATCH, depth - first), &attention);
+                write_cells(bench, worker, bench->layers[layer], sequence * depth + first,
+                            TQ_MIN(FILL_BATCH, depth - first), &attention);
             }
         }
     }
@@ -191,8 +194,10 @@ static bench_timing summarise(rig *bench, bench_operation operation) {
 
 static void time_operation(rig *bench, tq_worker worker, bench_operation operation) {
     const bench_case *shape = bench->shape;
-    const tq_mask_source source = {.slices = operation == BENCH_ATTEND ? shape->sequences : 1, .tokens = shape->batch,
-                                   .columns = shape->depth, .slice_cells = shape->depth};
+    const tq_mask_source source = {.slices = operation == BENCH_ATTEND ? shape->sequences : 1,
+                                   .tokens = shape->batch,
+                                   .columns = shape->depth,
+                                   .slice_cells = shape->depth};
     const tq_attention attention = set_up_attention(bench, worker, source);
     if (operation == BENCH_IMPORT) {
         call(bench, worker, BENCH_EXPORT, 0, &attention);
@@ -205,7 +210,8 @@ static void time_operation(rig *bench, tq_worker worker, bench_operation operati
         if (worker.index == 0) {
             bench->times[number] = seconds_now() - start;
             bench->calls = number + 1;
-            bench->go_on = bench->calls < MOST_CALLS && (bench->calls < least_calls || seconds_now() - begin < SECONDS_PER_TIMING);
+            bench->go_on =
+                bench->calls < MOST_CALLS && (bench->calls < least_calls || seconds_now() - begin < SECONDS_PER_TIMING);
         }
         barrier(bench, worker);
         const bool go_on = bench->go_on;
@@ -245,8 +251,10 @@ void time_case(const bench_case *shape, const bool wanted[BENCH_OPERATIONS], ben
     apply_settings(&bench->config, shape->types, 0, 1);
     bench->config.engine = shape->engine;
     check(tq_cache_size(&bench->config, &bench->cache_bytes));
-    check(shape->batch * shape->sequences > TQ_MAX_BATCH || shape->kv_heads * shape->gqa > TQ_MAX_HEADS ? TQ_ERROR_LIMIT : TQ_OK);
-    bench->layer_count = wanted[BENCH_ATTEND] ? (int)TQ_CLAMP(WORKING_SET_BYTES / (double)bench->cache_bytes, 1, MOST_LAYERS) : 1;
+    check(shape->batch * shape->sequences > TQ_MAX_BATCH || shape->kv_heads * shape->gqa > TQ_MAX_HEADS ? TQ_ERROR_LIMIT
+                                                                                                        : TQ_OK);
+    bench->layer_count =
+        wanted[BENCH_ATTEND] ? (int)TQ_CLAMP(WORKING_SET_BYTES / (double)bench->cache_bytes, 1, MOST_LAYERS) : 1;
     for (int layer = 0; layer < bench->layer_count; layer++) {
         check(tq_cache_create(&bench->config, &bench->layers[layer]));
     }
@@ -260,7 +268,8 @@ void time_case(const bench_case *shape, const bool wanted[BENCH_OPERATIONS], ben
     bench->numbers = allocate((size_t)bench->config.cells, sizeof(int32_t));
     for (size_t i = 0; i < tokens * bench->row_size; i++) {
         // Another row than any key's, which would draw all attention to that key.
-        bench->queries[i] = bench->rows[(i + (size_t)shape->key_size) % (RANDOM_ROWS * bench->row_size)] * (tq_mix(i) & 1 ? 1.0F : -1.0F);
+        bench->queries[i] = bench->rows[(i + (size_t)shape->key_size) % (RANDOM_ROWS * bench->row_size)] *
+                            (tq_mix(i) & 1 ? 1.0F : -1.0F);
     }
     for (int cell = 0; cell < bench->config.cells; cell++) {
         bench->numbers[cell] = cell;

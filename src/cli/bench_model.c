@@ -25,7 +25,8 @@ static double last_number_after(const char *output, const char *label) {
 static char *run_bench(const model_bench *request, const contender *who, list test) {
     list command = {0};
     push_each(&command, (const char *const *)who->command.items);
-    PUSH(&command, "-m", request->model, "-fa", "1", "-o", "json", index_of(request->passed_on, "-r") < 0 ? "-r" : NULL, "3");
+    PUSH(&command, "-m", request->model, "-fa", "1", "-o", "json", index_of(request->passed_on, "-r") < 0 ? "-r" : NULL,
+         "3");
     push_each(&command, (const char *const *)test.items);
     push_each(&command, (const char *const *)request->passed_on.items);
     const captured run = capture(command, (capture_options){.with_errors = true});
@@ -58,12 +59,14 @@ static int list_contenders(const model_bench *request, contender *all) {
         const list sides = split(i < 0 ? "f16" : request->types.items[i], '-');
         const cache_choice choice = choose_cache(sides.items[0], sides.items[sides.count - 1]);
         all[count].name = choice.packed ? choice.device : format("stock %s", join(sides, "-"));
-        PUSH(&all[count++].command, own_path(), "llama-bench", "-ctk", sides.items[0], "-ctv", sides.items[sides.count - 1]);
+        PUSH(&all[count++].command, own_path(), "llama-bench", "-ctk", sides.items[0], "-ctv",
+             sides.items[sides.count - 1]);
     }
     const list peer_types = split("f16,q8_0,q4_0", ',');
     for (int i = 0; request->peer && i < peer_types.count; i++) {
         all[count] = (contender){.name = format("peer %s", peer_types.items[i]), .is_peer = true};
-        PUSH(&all[count++].command, find_program(request->peer), "-ctk", peer_types.items[i], "-ctv", peer_types.items[i]);
+        PUSH(&all[count++].command, find_program(request->peer), "-ctk", peer_types.items[i], "-ctv",
+             peer_types.items[i]);
     }
     return count;
 }
@@ -71,7 +74,8 @@ static int list_contenders(const model_bench *request, contender *all) {
 void time_model(const model_bench *request, plot *figure) {
     contender *all = allocate((size_t)request->types.count + 4, sizeof *all);
     const int count = list_contenders(request, all);
-    *figure = (plot){.title = name_of(request->model), .x_label = "tokens in the cache", .y_label = "decoded tokens per second"};
+    *figure = (plot){
+        .title = name_of(request->model), .x_label = "tokens in the cache", .y_label = "decoded tokens per second"};
     if (!request->json) {
         printf("%-18s %8s %12s %9s %12s %9s\n", "cache", "depth", "prefill t/s", "of stock", "decode t/s", "of stock");
     }
@@ -83,11 +87,14 @@ void time_model(const model_bench *request, plot *figure) {
             time_depth(request, &all[i], request->depths.items[depth], speeds);
             memcpy(stock, i == 0 ? speeds : (double[2]){stock[0], stock[1]}, sizeof stock);
             if (request->json) {
-                printf("%s\n  {\"cache\": \"%s\", \"depth\": %d, \"prefill_tokens_per_second\": %s, \"decode_tokens_per_second\": %.3f}",
-                       depth + i ? "," : "[", all[i].name, cells, speeds[0] > 0 ? format("%.3f", speeds[0]) : "null", speeds[1]);
+                printf("%s\n  {\"cache\": \"%s\", \"depth\": %d, \"prefill_tokens_per_second\": %s, "
+                       "\"decode_tokens_per_second\": %.3f}",
+                       depth + i ? "," : "[", all[i].name, cells, speeds[0] > 0 ? format("%.3f", speeds[0]) : "null",
+                       speeds[1]);
             } else {
                 printf("%-18s %8d %22s %12.2f %9.2f\n", all[i].name, cells,
-                       speeds[0] > 0 ? format("%12.2f %9.2f", speeds[0], speeds[0] / stock[0]) : "", speeds[1], speeds[1] / stock[1]);
+                       speeds[0] > 0 ? format("%12.2f %9.2f", speeds[0], speeds[0] / stock[0]) : "", speeds[1],
+                       speeds[1] / stock[1]);
             }
             fflush(stdout);
             plot_add(figure, (plot_point){all[i].name, NULL, cells, speeds[1]});

@@ -105,7 +105,8 @@ static const char *write_clean_copy(gguf_span text, const request *asked, const 
 }
 
 // llama.cpp's logger can lose its last lines when a quick run exits, so a run that lacks `last_label` is repeated.
-static captured run_perplexity(const request *asked, const char *type, list more, const char *last_label, double *seconds) {
+static captured run_perplexity(const request *asked, const char *type, list more, const char *last_label,
+                               double *seconds) {
     list command = host_command(asked, "llama-perplexity", type, asked->context);
     PUSH(&command, "--chunks", "1", "--no-escape", index_of(asked->passed_on, "-ub") < 0 ? "-ub" : NULL, "64");
     push_each(&command, (const char *const *)more.items);
@@ -126,8 +127,8 @@ static double write_reference(const request *asked, const char *text, const char
     const captured run = run_perplexity(asked, "f16", more, "per pass", &seconds);
     const double tokens = number_after(run.output, "tokenizes to only ");
     if (!isnan(tokens)) {
-        refuse("the text has about %.0f tokens, and -c %d needs that many; give a longer text or a smaller -c", tokens / 2,
-               asked->context);
+        refuse("the text has about %.0f tokens, and -c %d needs that many; give a longer text or a smaller -c",
+               tokens / 2, asked->context);
     }
     if (run.status != 0 || !strstr(run.output, "per pass")) {
         fail("llama-perplexity failed with an f16 cache:%s", last_lines(run.output));
@@ -139,7 +140,8 @@ static double stock_bits(const char *type) {
     static const struct {
         const char *names;
         double bits;
-    } table[] = {{"f32", 32}, {"q8_0", 8.5}, {"f8_e4m3", 8}, {"q5_1", 6}, {"q5_0", 5.5}, {"q4_1", 5}, {"q4_0 iq4_nl", 4.5}};
+    } table[] = {{"f32", 32},   {"q8_0", 8.5}, {"f8_e4m3", 8},      {"q5_1", 6},
+                 {"q5_0", 5.5}, {"q4_1", 5},   {"q4_0 iq4_nl", 4.5}};
     for (size_t i = 0; i < sizeof table / sizeof *table; i++) {
         if (is_one_of(type, table[i].names)) {
             return table[i].bits;
@@ -175,10 +177,12 @@ static result measure(const request *asked, const char *type, const char *logits
         bits_by_mib += number_after(line, " MiB, ") * number_after(line, "(f16: ");
     }
     if (choice.packed && plain_mib == 0 && !isnan(found.mean)) {
-        fail("none of this model's cache can be packed:%s", last_lines(strstr(run.output, "turboquant:") ? strstr(run.output, "turboquant:") : ""));
+        fail("none of this model's cache can be packed:%s",
+             last_lines(strstr(run.output, "turboquant:") ? strstr(run.output, "turboquant:") : ""));
     }
     *f16_mib = plain_mib > 0 ? plain_mib : *f16_mib;
-    found.bits = choice.packed ? bits_by_mib / plain_mib : (stock_bits(choice.stock[0]) + stock_bits(choice.stock[1])) / 2;
+    found.bits =
+        choice.packed ? bits_by_mib / plain_mib : (stock_bits(choice.stock[0]) + stock_bits(choice.stock[1])) / 2;
     return found;
 }
 
@@ -199,12 +203,14 @@ static void print_results(const request *asked, const result *results, int count
         printf("{\"model\": %s, \"context\": %d, \"recommendation\": \"%s\", \"types\": [", json_quoted(asked->model),
                asked->context, best->type);
     } else {
-        printf("%-16s %6s %9s %10s %10s %9s %8s\n", "type", "bits", "MiB", "mean KLD", "99.9% KLD", "same top", "seconds");
+        printf("%-16s %6s %9s %10s %10s %9s %8s\n", "type", "bits", "MiB", "mean KLD", "99.9% KLD", "same top",
+               "seconds");
     }
     for (const result *row = results; row < results + count; row++) {
-        printf(asked->json ? "\n  {\"type\": \"%s\", \"bits\": %.2f, \"mib\": %.1f, \"mean_kld\": %.6f, \"kld_999\": %.6f, "
-                             "\"same_top_percent\": %.2f, \"seconds\": %.1f}%s"
-                           : "%-16s %6.2f %9.1f %10.6f %10.6f %8.2f%% %8.1f%s\n",
+        printf(asked->json
+                   ? "\n  {\"type\": \"%s\", \"bits\": %.2f, \"mib\": %.1f, \"mean_kld\": %.6f, \"kld_999\": %.6f, "
+                     "\"same_top_percent\": %.2f, \"seconds\": %.1f}%s"
+                   : "%-16s %6.2f %9.1f %10.6f %10.6f %8.2f%% %8.1f%s\n",
                row->type, row->bits, row->mib, row->mean, row->tail, row->same_top, row->seconds,
                asked->json && row + 1 < results + count ? "," : "");
     }
@@ -218,10 +224,11 @@ static void print_results(const request *asked, const result *results, int count
 }
 
 static void plot_results(const request *asked, const result *results, int count) {
-    plot figure = {format("%s, context %d", name_of(asked->model), asked->context), "bits per value, every byte counted",
-                   "mean KL divergence from f16", NULL, 0};
+    plot figure = {format("%s, context %d", name_of(asked->model), asked->context),
+                   "bits per value, every byte counted", "mean KL divergence from f16", NULL, 0};
     for (const result *row = results; row < results + count; row++) {
-        plot_add(&figure, (plot_point){row->packed ? "turboquant" : "stock llama.cpp", row->type, row->bits, row->mean});
+        plot_add(&figure,
+                 (plot_point){row->packed ? "turboquant" : "stock llama.cpp", row->type, row->bits, row->mean});
     }
     plot_write(&figure, asked->plot);
 }
@@ -267,7 +274,8 @@ static void check_request(const request *asked, const char *folder) {
     const uint64_t vocabulary = gguf_number(&header, "tokenizer.ggml.tokens", 0);
     const double needed = (double)(vocabulary + 8) * asked->context + MIB;
     if ((double)free_disk_bytes(folder) < needed) {
-        fail("the reference logits need %.0f MiB, and %s has %.0f free; set TMPDIR to another folder or use a smaller -c",
+        fail("the reference logits need %.0f MiB, and %s has %.0f free; set TMPDIR to another folder or use a smaller "
+             "-c",
              needed / MIB, quoted(folder), (double)free_disk_bytes(folder) / MIB);
     }
     if (asked->plot) {

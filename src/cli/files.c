@@ -45,7 +45,8 @@ bool is_executable(const char *path) {
 char *cache_path(const char *name) {
     const char *base = getenv("XDG_CACHE_HOME");
     const char *home = getenv("HOME");
-    return base && *base ? format("%s/turboquant/%s", base, name) : format("%s/.cache/turboquant/%s", home ? home : "", name);
+    return base && *base ? format("%s/turboquant/%s", base, name)
+                         : format("%s/.cache/turboquant/%s", home ? home : "", name);
 }
 
 void make_folders(const char *path) {
@@ -106,7 +107,8 @@ list read_lines(const char *path) {
 bool is_same_file(const char *a, const char *b) {
     struct stat first;
     struct stat second;
-    return stat(a, &first) == 0 && stat(b, &second) == 0 && first.st_dev == second.st_dev && first.st_ino == second.st_ino;
+    return stat(a, &first) == 0 && stat(b, &second) == 0 && first.st_dev == second.st_dev &&
+           first.st_ino == second.st_ino;
 }
 
 uint64_t file_stamp(const char *path) {
@@ -115,7 +117,8 @@ uint64_t file_stamp(const char *path) {
         fail("cannot read %s: %s", quoted(path), strerror(errno));
     }
     // The time of the last change of status, unlike that of the contents, cannot be set back.
-    return tq_mix(tq_mix(tq_mix((uint64_t)status.st_size) + (uint64_t)status.st_ctim.tv_sec) + (uint64_t)status.st_ctim.tv_nsec);
+    return tq_mix(tq_mix(tq_mix((uint64_t)status.st_size) + (uint64_t)status.st_ctim.tv_sec) +
+                  (uint64_t)status.st_ctim.tv_nsec);
 }
 
 static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *place) {

@@ -19,8 +19,9 @@ char *find_program(const char *name) {
             return candidates[i];
         }
     }
-    note(is_path ? "%s is not a program that can be run; give the path of one of llama.cpp's"
-                 : "%s is neither a subcommand nor a program on PATH; give its path, or build llama.cpp with `make host`",
+    note(is_path
+             ? "%s is not a program that can be run; give the path of one of llama.cpp's"
+             : "%s is neither a subcommand nor a program on PATH; give its path, or build llama.cpp with `make host`",
          quoted(name));
     exit(EXIT_NOT_FOUND);
 }

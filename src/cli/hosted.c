@@ -18,8 +18,8 @@ void host_models_for(const char *program) {
 
 static bool can_carry(const model_tensor *tensor) {
     const gguf_tensor *header = tensor->header;
-    return is_tq_type(tensor->type) &&
-           tq_matrix_fits((tq_matrix_shape){weight_type_of(tensor->type), header->shape[1], header->shape[0] / TQ_BLOCK});
+    return is_tq_type(tensor->type) && tq_matrix_fits((tq_matrix_shape){weight_type_of(tensor->type), header->shape[1],
+                                                                        header->shape[0] / TQ_BLOCK});
 }
 
 // Tensors too small for a mark are expanded.
@@ -52,7 +52,8 @@ static const char *link_shards(const char *folder, const char *name) {
     const int descriptor = open_for_programs(format("%s/keys", folder));
     const char *links = format("%s/%d", folder, descriptor);
     const char *ending = strrchr(name, '.');
-    const char *stem = format("%s/%.*s", links, (int)TQ_MIN(ending ? (size_t)(ending - name) : strlen(name), LONGEST_STEM), name);
+    const char *stem =
+        format("%s/%.*s", links, (int)TQ_MIN(ending ? (size_t)(ending - name) : strlen(name), LONGEST_STEM), name);
     make_folders(links);
     make_link(format("%s-00001-of-00002.gguf", stem), format("/dev/fd/%d", descriptor));
     make_link(format("%s-00002-of-00002.gguf", stem), "../tensors");
@@ -70,8 +71,9 @@ const char *hosted_path(const char *path) {
     for (int i = 0; i < source.paths.count; i++) {
         stamp = tq_mix(stamp + file_stamp(source.paths.items[i]));
     }
-    const char *folder = cache_path(format("%s/%016llx/%016llx", header_only ? "headers" : "weights",
-                                           (unsigned long long)hash_of(absolute_path(path)), (unsigned long long)stamp));
+    const char *folder =
+        cache_path(format("%s/%016llx/%016llx", header_only ? "headers" : "weights",
+                          (unsigned long long)hash_of(absolute_path(path)), (unsigned long long)stamp));
     if (!try_map_file(format("%s/keys", folder)).data || !try_map_file(format("%s/tensors", folder)).data) {
         write_copy(&source, folder, header_only);
     }

@@ -1,7 +1,7 @@
 #include "cli/imatrix.h"
 
-#include "cli/tensor_types.h"
 #include "cli/system.h"
+#include "cli/tensor_types.h"
 
 #include <math.h>
 #include <string.h>
@@ -63,7 +63,8 @@ static void read_legacy(imatrix *to, gguf_span rest) {
     for (to->entries = allocate(count, sizeof *to->entries); to->count < count; to->count++) {
         const gguf_span name = take(to, &rest, take_count(to, &rest));
         take_count(to, &rest);
-        to->entries[to->count] = (entry){trimmed((const char *)name.data, name.size), take(to, &rest, take_count(to, &rest) * sizeof(float))};
+        to->entries[to->count] = (entry){trimmed((const char *)name.data, name.size),
+                                         take(to, &rest, take_count(to, &rest) * sizeof(float))};
     }
 }
 
@@ -78,7 +79,8 @@ imatrix *read_imatrix(const char *path) {
     return made;
 }
 
-// Only the ratios within a matrix matter, so each row is brought to a mean of 1. An expert that saw no token is all ones.
+// Only the ratios within a matrix matter, so each row is brought to a mean of 1. An expert that saw no token is all
+// ones.
 static void normalise(const imatrix *file, float *row, size_t columns) {
     double sum = 0;
     for (size_t i = 0; i < columns; i++) {

@@ -50,7 +50,9 @@ static void check_lists(const bench_arguments *read, list ours) {
     for (option which = OPTION_DEVICE; which < OPTION_MODEL; which++) {
         for (int i = 0; i < read->values[which].count * (models.count ? models.count : 1); i++) {
             const char *value = read->values[which].items[i % read->values[which].count];
-            options asked = {.values = {[OPTION_KEYS] = type, [OPTION_MODEL] = models.count ? models.items[i / read->values[which].count] : NULL}};
+            options asked = {
+                .values = {[OPTION_KEYS] = type,
+                           [OPTION_MODEL] = models.count ? models.items[i / read->values[which].count] : NULL}};
             list devices = {0};
             asked.values[which] = which != OPTION_OFFLOAD ? value : is_off(value) ? "on" : "off";
             plan_options(&asked, &devices);
@@ -97,8 +99,12 @@ int launch_bench(const char *program, list arguments) {
         list command = {0};
         push(&command, program);
         push_each(&command, (const char *const *)read.rest.items);
-        PUSH(&command, "-ctk", keys.count ? lower_case(join(keys, ",")) : choose_cache(environment.values[OPTION_KEYS], "f16").stock[TQ_KEYS]);
-        PUSH(&command, "-ctv", values.count ? lower_case(join(values, ",")) : choose_cache("f16", environment.values[OPTION_VALUES]).stock[TQ_VALUES]);
+        PUSH(&command, "-ctk",
+             keys.count ? lower_case(join(keys, ","))
+                        : choose_cache(environment.values[OPTION_KEYS], "f16").stock[TQ_KEYS]);
+        PUSH(&command, "-ctv",
+             values.count ? lower_case(join(values, ","))
+                          : choose_cache("f16", environment.values[OPTION_VALUES]).stock[TQ_VALUES]);
         replace_process(command);
     }
     check_environment();

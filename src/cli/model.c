@@ -69,12 +69,14 @@ static void add_tensors(model *to, const char *path, const gguf_header *shard, u
         const size_t row_bytes = tensor->shape[0] <= LONGEST_ROW ? row_bytes_of(type, tensor->shape[0]) : 0;
         if (row_bytes == 0 || tensor->elements == 0) {
             fail("cannot read the model %s: %s is empty, has an unknown type, or has rows that its type cannot hold "
-                 "or of more than %d", quoted(path), quoted(tensor->name), LONGEST_ROW);
+                 "or of more than %d",
+                 quoted(path), quoted(tensor->name), LONGEST_ROW);
         }
         if (rows_of(tensor) * row_bytes > tensor->span) {
             fail("cannot read the model %s: it is cut short in %s", quoted(path), quoted(tensor->name));
         }
-        to->tensors[to->tensor_count++] = (model_tensor){tensor, type, shard->file.data + shard->data_start + tensor->offset};
+        to->tensors[to->tensor_count++] =
+            (model_tensor){tensor, type, shard->file.data + shard->data_start + tensor->offset};
     }
 }
 
@@ -94,7 +96,8 @@ model open_model(const char *path) {
         }
         if (!schemes) {
             fail("cannot read the model %s: it has tensor types that are not llama.cpp's, and their sizes fit no "
-                 "numbering of TQ3_1S and TQ4_1S; it is cut short, or comes from another fork", quoted(opened.paths.items[i]));
+                 "numbering of TQ3_1S and TQ4_1S; it is cut short, or comes from another fork",
+                 quoted(opened.paths.items[i]));
         }
     }
     for (int i = 0; i < opened.paths.count; i++) {

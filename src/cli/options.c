@@ -14,7 +14,8 @@ static const struct {
     [OPTION_DEVICE] = {"--device -dev", "LLAMA_ARG_DEVICE"},
     [OPTION_DRAFT_DEVICE] = {"-devd --device-draft --spec-draft-device", NULL},
     [OPTION_LAYERS] = {"-ngl --gpu-layers --n-gpu-layers", "LLAMA_ARG_N_GPU_LAYERS"},
-    [OPTION_DRAFT_LAYERS] = {"-ngld --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl", "LLAMA_ARG_N_GPU_LAYERS_DRAFT"},
+    [OPTION_DRAFT_LAYERS] = {"-ngld --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl",
+                             "LLAMA_ARG_N_GPU_LAYERS_DRAFT"},
     [OPTION_FLASH] = {"-fa --flash-attn", "LLAMA_ARG_FLASH_ATTN"},
     [OPTION_FIT] = {"--fit -fit", "LLAMA_ARG_FIT"},
     [OPTION_PRESETS] = {"--models-preset", "LLAMA_ARG_MODELS_PRESET"},
@@ -31,8 +32,9 @@ static const struct {
 };
 
 // What follows these is the user's text, even if it looks like a flag.
-static const char TEXT_FLAGS[] = "-p --prompt -sys --system-prompt -r --reverse-prompt --in-prefix --in-suffix -a --alias "
-                                 "--api-key -f --file --grammar --chat-template --dry-sequence-breaker";
+static const char TEXT_FLAGS[] =
+    "-p --prompt -sys --system-prompt -r --reverse-prompt --in-prefix --in-suffix -a --alias "
+    "--api-key -f --file --grammar --chat-template --dry-sequence-breaker";
 
 // llama.cpp's way to turn offloading off by variable, whatever its value.
 static const char NO_OFFLOAD_VARIABLE[] = "LLAMA_ARG_NO_KV_OFFLOAD";

@@ -82,7 +82,8 @@ static void check_layers(const options *asked, option layers, option model) {
 static void check_device(const options *asked, option device) {
     const char *given = asked->values[device];
     if (given && strcmp(lower_case(given), "none") == 0) {
-        refuse("%s none would leave the cache uncompressed; drop it, and the model still runs on the CPU", option_flag(device));
+        refuse("%s none would leave the cache uncompressed; drop it, and the model still runs on the CPU",
+               option_flag(device));
     }
     if (given) {
         refuse("%s %s: a packed cache runs on the CPU only; drop the flag, or use -ctk q8_0 -ctv q8_0",
@@ -140,9 +141,11 @@ void check_environment(void) {
 void check_stock_devices(list devices) {
     const char *engine = getenv(ENGINE_VARIABLE);
     if (devices.count > 0 && !(engine && *engine)) {
-        refuse("this llama.cpp would use %s, but a packed cache and TQ weights run on the CPU only. Set " ENGINE_VARIABLE
-               "=cpu to run the whole model on the CPU, or use -ctk q8_0 -ctv q8_0, after `turboquant convert` for TQ weights",
-               join(devices, ", "));
+        refuse(
+            "this llama.cpp would use %s, but a packed cache and TQ weights run on the CPU only. Set " ENGINE_VARIABLE
+            "=cpu to run the whole model on the CPU, or use -ctk q8_0 -ctv q8_0, after `turboquant convert` for TQ "
+            "weights",
+            join(devices, ", "));
     }
 }
 
@@ -165,8 +168,11 @@ static cache_choice with_weights(cache_choice choice, const options *asked, opti
     if (choice.packed || !has_tq_weights(asked->values[model])) {
         return choice;
     }
-    if (asked->values[OPTION_RPC] || (asked->values[device] && strcmp(lower_case(asked->values[device]), "none") != 0)) {
-        refuse("TQ weights run on this machine's CPU only; drop --rpc and %s, or make a stock file with `turboquant convert`", option_flag(device));
+    if (asked->values[OPTION_RPC] ||
+        (asked->values[device] && strcmp(lower_case(asked->values[device]), "none") != 0)) {
+        refuse("TQ weights run on this machine's CPU only; drop --rpc and %s, or make a stock file with `turboquant "
+               "convert`",
+               option_flag(device));
     }
     if (asked->values[OPTION_MOE_CACHE] && !is_off(asked->values[OPTION_MOE_CACHE])) {
         refuse("--moe-cache-mib cannot hold TQ weights; use --moe-cache-mib 0");
@@ -180,7 +186,8 @@ options plan_options(const options *asked, list *devices) {
     const bool has_draft_model = values[OPTION_DRAFT_MODEL] || values[OPTION_DRAFT_REPOSITORY];
     const bool draft_named = values[OPTION_DRAFT_KEYS] || values[OPTION_DRAFT_VALUES];
     const cache_choice cache = choose_cache(values[OPTION_KEYS], values[OPTION_VALUES]);
-    const cache_choice draft_cache = draft_named ? choose_cache(values[OPTION_DRAFT_KEYS], values[OPTION_DRAFT_VALUES]) : cache;
+    const cache_choice draft_cache =
+        draft_named ? choose_cache(values[OPTION_DRAFT_KEYS], values[OPTION_DRAFT_VALUES]) : cache;
     const cache_choice target = with_weights(cache, asked, OPTION_MODEL, OPTION_DEVICE);
     const cache_choice draft = with_weights(draft_cache, asked, OPTION_DRAFT_MODEL, OPTION_DRAFT_DEVICE);
     options plan = *asked;

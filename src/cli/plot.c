@@ -77,7 +77,8 @@ void plot_write(const plot *figure, const char *path) {
     list svg = {0};
     list series = {0};
     push(&svg, format("<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"%d\" height=\"%d\" font-family=\"sans-serif\" "
-                      "font-size=\"12\">\n<rect width=\"100%%\" height=\"100%%\" fill=\"white\"/>", WIDTH, HEIGHT));
+                      "font-size=\"12\">\n<rect width=\"100%%\" height=\"100%%\" fill=\"white\"/>",
+                      WIDTH, HEIGHT));
     add_axes(&svg, figure, range);
     for (int i = 0; i < figure->count; i++) {
         const plot_point *point = &figure->points[i];

@@ -34,7 +34,9 @@ static section *read_sections(const char *path, int *count) {
             continue;
         }
         const char *key = trimmed(line, key_length);
-        const option which = line[key_length] == '=' ? set_from_preset(&part->given, key, trimmed(value, strcspn(value, ";#"))) : NO_OPTION;
+        const option which = line[key_length] == '='
+                                 ? set_from_preset(&part->given, key, trimmed(value, strcspn(value, ";#")))
+                                 : NO_OPTION;
         if (which == OPTION_MODEL || which == OPTION_DRAFT_MODEL) {
             push(&part->lines, format("%s = %s", key, hosted_path(part->given.values[which])));
         } else if (which >= MANAGED_OPTIONS) {

@@ -52,7 +52,8 @@ static bool is_number(const char *text) {
 }
 
 static int thread_count(list positional, int place) {
-    const int threads = place < positional.count ? parse_number("THREADS", positional.items[place], 0, MOST_THREADS) : 0;
+    const int threads =
+        place < positional.count ? parse_number("THREADS", positional.items[place], 0, MOST_THREADS) : 0;
     return threads ? threads : processor_count();
 }
 
@@ -110,14 +111,16 @@ static tensor_plan *plan_quantization(const request *asked, const model *source)
             continue;
         }
         // The mixtures are published as made from Q8_0.
-        if (is_quantized(tensor->type) && !asked->allow_requantize && !(asked->rules.mixture && tensor->type == TYPE_Q8_0)) {
-            refuse("%s is already %s, and quantizing it again adds error; use --allow-requantize", quoted(tensor->header->name),
-                   tensor_type_name(tensor->type));
+        if (is_quantized(tensor->type) && !asked->allow_requantize &&
+            !(asked->rules.mixture && tensor->type == TYPE_Q8_0)) {
+            refuse("%s is already %s, and quantizing it again adds error; use --allow-requantize",
+                   quoted(tensor->header->name), tensor_type_name(tensor->type));
         }
         plans[i].importance = importance ? importance_of(importance, tensor->header) : NULL;
         weighed += plans[i].importance != NULL;
         if (!plans[i].importance && needs_importance(types[i])) {
-            refuse("%s needs an importance matrix for %s; use --imatrix", tensor_type_name(types[i]), quoted(tensor->header->name));
+            refuse("%s needs an importance matrix for %s; use --imatrix", tensor_type_name(types[i]),
+                   quoted(tensor->header->name));
         }
     }
     if (importance) {
@@ -131,19 +134,23 @@ int command_quantize(list arguments) {
     request asked = read_request(arguments);
     const list given = asked.positional;
     // As in llama-quantize, OUT may be left out.
-    const bool names_output = given.count == 4 || (given.count == 3 && (!is_number(given.items[2]) || strchr(given.items[1], '.')));
+    const bool names_output =
+        given.count == 4 || (given.count == 3 && (!is_number(given.items[2]) || strchr(given.items[1], '.')));
     if (given.count < 2 || given.count > 4) {
         refuse("quantize needs a model and a type, as in: turboquant quantize model-f16.gguf model-TQ4_1S.gguf TQ4_1S");
     }
     const char *type = given.items[1 + names_output];
     choose_recipe(&asked.rules, type);
     if (asked.rules.pure && (asked.rules.mixture || asked.rules.override_count > 0)) {
-        note("--pure gives every matrix %s, so the mixture and --tensor-type have no effect", tensor_type_name(asked.rules.base));
+        note("--pure gives every matrix %s, so the mixture and --tensor-type have no effect",
+             tensor_type_name(asked.rules.base));
     }
-    const char *output = names_output ? given.items[1] : format("%s/ggml-model-%s.gguf", folder_of(given.items[0]), type);
+    const char *output =
+        names_output ? given.items[1] : format("%s/ggml-model-%s.gguf", folder_of(given.items[0]), type);
     const int threads = thread_count(given, 2 + names_output);
     const model source = open_model(given.items[0]);
-    const rewrite_job job = {&source, plan_quantization(&asked, &source), (int)file_type_of(asked.rules.base), threads, false, WHOLE_MODEL};
+    const rewrite_job job = {
+        &source, plan_quantization(&asked, &source), (int)file_type_of(asked.rules.base), threads, false, WHOLE_MODEL};
     print_rewrite(&job, asked.dry_run ? measure_rewrite(&job) : rewrite_model(&job, output));
     return 0;
 }
@@ -155,7 +162,9 @@ int command_convert(list arguments) {
     start();
     const tensor_type type = parse_tensor_type("TYPE", arguments.items[2]);
     if (is_tq_type(type) || needs_importance(type)) {
-        refuse("convert writes stock types that need no importance matrix, such as Q6_K; for %s use turboquant quantize", tensor_type_name(type));
+        refuse(
+            "convert writes stock types that need no importance matrix, such as Q6_K; for %s use turboquant quantize",
+            tensor_type_name(type));
     }
     const int threads = thread_count(arguments, 3);
     const model source = open_model(arguments.items[0]);
@@ -172,7 +181,8 @@ int command_convert(list arguments) {
         refuse("%s has no TQ3_1S or TQ4_1S tensor, so stock llama.cpp needs no other file", quoted(arguments.items[0]));
     }
     if (fallen_back > 0) {
-        note("%zu tensors have rows that %s cannot hold, and get the next larger type", fallen_back, tensor_type_name(type));
+        note("%zu tensors have rows that %s cannot hold, and get the next larger type", fallen_back,
+             tensor_type_name(type));
     }
     const rewrite_job job = {&source, plans, (int)file_type_of(type), threads, false, WHOLE_MODEL};
     print_rewrite(&job, rewrite_model(&job, arguments.items[1]));

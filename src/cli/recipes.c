@@ -23,7 +23,8 @@ static const struct mixture mixtures[] = {
 // Parts of the names of matrices that keep their type: they are small and sensitive, or are not used in products.
 static const char KEPT[] =
     "_norm.weight ffn_gate_inp.weight ffn_gate_tid2eid ffn_router_ engram_gate altup laurel per_layer_model_proj "
-    "position_embd pos_embd token_types stream_embd ffn_exp_embd conv _clip.weight _res_query attn_rel_b .rel_pos .loop_ "
+    "position_embd pos_embd token_types stream_embd ffn_exp_embd conv _clip.weight _res_query attn_rel_b .rel_pos "
+    ".loop_ "
     "mudd_ depth_mem_ attn_pass_lora attn_ve_gate hc_ indexer.k_proj indexer.q_proj indexer.proj indexer_compressor_ "
     "time_mix_first time_mix_w0 time_mix_w1 time_mix_w2 time_mix_v0 time_mix_v1 time_mix_v2 time_mix_a0 time_mix_a1 "
     "time_mix_a2 time_mix_g1 time_mix_g2 time_mix_decay_w time_mix_lerp_fused sam.neck. sam.net_ .patch_embd "
@@ -35,7 +36,10 @@ void choose_recipe(recipe *to, const char *name) {
         to->mixture = is_one_of(plain, mixtures[i].names) ? &mixtures[i] : to->mixture;
     }
     // llama-quantize also takes a type's number.
-    const char *type = to->mixture ? "q8_0" : strcmp(name, "43") == 0 ? "tq3_1s" : strcmp(name, "44") == 0 ? "tq4_1s" : name;
+    const char *type = to->mixture               ? "q8_0"
+                       : strcmp(name, "43") == 0 ? "tq3_1s"
+                       : strcmp(name, "44") == 0 ? "tq4_1s"
+                                                 : name;
     to->base = parse_tensor_type("TYPE, unless it is config-i, hybrid or premium,", type);
 }
 
@@ -80,7 +84,10 @@ static tensor_type type_in_mixture(const struct mixture *mix, const model *sourc
         return TYPE_Q8_0;
     }
     const bool widens = strstr(name, ".ffn_gate") || strstr(name, ".ffn_up");
-    return strstr(name, ".attn_") ? TYPE_TQ4_1S : widens ? mix->gate_and_up : strstr(name, ".ffn_down") ? mix->down : TYPE_Q8_0;
+    return strstr(name, ".attn_")      ? TYPE_TQ4_1S
+           : widens                    ? mix->gate_and_up
+           : strstr(name, ".ffn_down") ? mix->down
+                                       : TYPE_Q8_0;
 }
 
 static tensor_type usual_type(const recipe *rules, const model *source, const gguf_tensor *tensor, bool is_output) {
@@ -91,7 +98,8 @@ static tensor_type usual_type(const recipe *rules, const model *source, const gg
         return gguf_equals(gguf_string(&source->header, "general.architecture"), "falcon") ? TYPE_Q8_0 : TYPE_Q6_K;
     }
     const char *name = tensor->name;
-    const bool feeds_cache = strstr(name, "attn_k.") || strstr(name, "attn_v.") || strstr(name, "attn_qkv.") || strstr(name, "attn_kv_b.");
+    const bool feeds_cache =
+        strstr(name, "attn_k.") || strstr(name, "attn_v.") || strstr(name, "attn_qkv.") || strstr(name, "attn_kv_b.");
     return feeds_cache && gguf_model_number(&source->header, "expert_count", 0) == 8 ? TYPE_Q8_0 : rules->base;
 }
 
@@ -103,7 +111,8 @@ static tensor_type wanted_type(const recipe *rules, const model *source, const g
         return rules->output_type;
     }
     for (size_t i = 0; !rules->pure && i < rules->override_count; i++) {
-        if (rules->overrides[i].type != rules->base && regexec(&rules->overrides[i].pattern, tensor->name, 0, NULL, 0) == 0) {
+        if (rules->overrides[i].type != rules->base &&
+            regexec(&rules->overrides[i].pattern, tensor->name, 0, NULL, 0) == 0) {
             return rules->overrides[i].type;
         }
     }

@@ -81,7 +81,8 @@ static uint64_t put_keys(bytes *to, const rewrite_job *job, size_t alignment) {
     uint64_t count = 0;
     for (size_t i = 0; i < header->entry_count && job->part != TENSORS_SHARD; i++) {
         const gguf_entry *entry = &header->entries[i];
-        const bool is_type = gguf_equals(entry->key, "general.file_type") || gguf_equals(entry->key, "general.quantization_version");
+        const bool is_type =
+            gguf_equals(entry->key, "general.file_type") || gguf_equals(entry->key, "general.quantization_version");
         const bool is_split = entry->key.size > 6 && memcmp(entry->key.data, "split.", 6) == 0;
         if (!is_split && !(is_type && typed) && !gguf_equals(entry->key, "general.alignment")) {
             put(to, entry->whole.data, entry->whole.size);
@@ -117,7 +118,8 @@ static void put_header(bytes *to, const rewrite_job *job, uint64_t *offsets) {
         put(to, tensor->shape, tensor->dims * sizeof *tensor->shape);
         put_number(to, stored_type(job->plans[i]), 4);
         put_number(to, offsets[i], 8);
-        offsets[i + 1] = offsets[i] + TQ_CEIL_DIV(tensor_bytes(tensor, stored_type(job->plans[i])), alignment) * alignment;
+        offsets[i + 1] =
+            offsets[i] + TQ_CEIL_DIV(tensor_bytes(tensor, stored_type(job->plans[i])), alignment) * alignment;
     }
     for (size_t i = 0; i <= count; i++) {
         offsets[i] += TQ_CEIL_DIV(to->size, alignment) * alignment;
@@ -182,7 +184,9 @@ static void write_piece(const writer *out, size_t index, uint64_t piece, rewrite
         const tq_matrix_shape shape = {weight_type_of(plan.type), header->shape[1], header->shape[0] / TQ_BLOCK};
         uint8_t mark[TQ_MARK_BYTES];
         for (size_t row = 0; row < rows; row += TQ_GROUP) {
-            tq_group_pack((tq_group){shape.type, from + row * row_bytes, tq_group_rows(shape, first + row), shape.blocks}, made + row * row_bytes);
+            tq_group_pack(
+                (tq_group){shape.type, from + row * row_bytes, tq_group_rows(shape, first + row), shape.blocks},
+                made + row * row_bytes);
         }
         tq_mark_write(shape.type, mark);
         write_at(out->file, out->offsets[index] + tq_mark_offset(shape, matrix), mark, first == 0 ? sizeof mark : 0);
@@ -211,7 +215,8 @@ static void write_pieces(void *data, int thread, int threads) {
         write_piece(out, index, piece - out->first_pieces[index], &out->totals[thread]);
         if (thread == 0 && seconds_now() - last_note > SECONDS_BETWEEN_NOTES) {
             last_note = seconds_now();
-            note("%3.0f%%, tensor %zu of %zu", 100.0 * (double)piece / (double)out->first_pieces[tensors], index + 1, tensors);
+            note("%3.0f%%, tensor %zu of %zu", 100.0 * (double)piece / (double)out->first_pieces[tensors], index + 1,
+                 tensors);
         }
     }
 }
@@ -224,14 +229,17 @@ static void check_target(const rewrite_job *job, const char *path, uint64_t need
     }
     const uint64_t available = free_disk_bytes(folder_of(path));
     if (needed > available) {
-        fail("%s needs %.0f MiB, and its disk has %.0f free", quoted(path), (double)needed / MIB, (double)available / MIB);
+        fail("%s needs %.0f MiB, and its disk has %.0f free", quoted(path), (double)needed / MIB,
+             (double)available / MIB);
     }
 }
 
 rewrite_totals rewrite_model(const rewrite_job *job, const char *path) {
     const size_t tensors = written_tensors(job);
     rewrite_totals totals = measure_rewrite(job);
-    writer out = {.job = job, .offsets = allocate(tensors + 1, sizeof(uint64_t)), .first_pieces = allocate(tensors + 1, sizeof(uint64_t))};
+    writer out = {.job = job,
+                  .offsets = allocate(tensors + 1, sizeof(uint64_t)),
+                  .first_pieces = allocate(tensors + 1, sizeof(uint64_t))};
     bytes header = {0};
     put_header(&header, job, out.offsets);
     check_target(job, path, header.size + (job->header_only ? 0 : totals.bytes));
@@ -265,8 +273,9 @@ void print_rewrite(const rewrite_job *job, rewrite_totals totals) {
         PUSH(&counts, count ? format("%zu %s", count, tensor_type_name(type)) : NULL);
     }
     printf("tensors: %s\n", join(counts, ", "));
-    printf("size: %.2f MiB to %.2f MiB (%+.1f%%), %.2f bits per weight\n", (double)totals.source_bytes / MIB, (double)totals.bytes / MIB,
-           100 * ((double)totals.bytes / (double)totals.source_bytes - 1), 8 * (double)totals.bytes / values);
+    printf("size: %.2f MiB to %.2f MiB (%+.1f%%), %.2f bits per weight\n", (double)totals.source_bytes / MIB,
+           (double)totals.bytes / MIB, 100 * ((double)totals.bytes / (double)totals.source_bytes - 1),
+           8 * (double)totals.bytes / values);
     if (totals.energy > 0) {
         printf("error added: %.3f%% RMS, in the tensors that changed\n", 100 * sqrt(totals.error / totals.energy));
     }

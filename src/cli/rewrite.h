@@ -14,7 +14,7 @@ typedef struct {
     const tensor_plan *plans; // by tensor
     int file_type;            // negative to keep the source's
     int threads;
-    bool header_only; // the file gets its full size, but no tensor data
+    bool header_only;                                     // the file gets its full size, but no tensor data
     enum { WHOLE_MODEL, KEYS_SHARD, TENSORS_SHARD } part; // the two shards make a split model
 } rewrite_job;
 

@@ -43,7 +43,7 @@ typedef struct {
 static const struct {
     const char *name;
     double bits; // of a stock type
-} rows[] = {{"f16", 16},    {"q8_0", 8.5}, {"q4_0", 4.5},   {"turbo4", 0},
+} rows[] = {{"f16", 16},     {"q8_0", 8.5}, {"q4_0", 4.5},   {"turbo4", 0},
             {"turbo3.5", 0}, {"turbo3", 0}, {"turbo2.5", 0}, {"turbo2", 0}};
 
 static void read_survey_line(survey *found, const char *line) {
@@ -55,7 +55,11 @@ static void read_survey_line(survey *found, const char *line) {
     if (strcmp(words.items[0], SURVEY_PLAIN_LINE) == 0) {
         found->parts[found->part_count++] = (cache_part){.shape.cells = numbers[0], .cell_bytes = numbers[1]};
     } else if (strcmp(words.items[0], SURVEY_LAYER_LINE) == 0) {
-        const tq_config shape = {.cells = numbers[0], .heads = numbers[2], .key_size = numbers[3], .value_size = numbers[4], .values_in_keys = numbers[5]};
+        const tq_config shape = {.cells = numbers[0],
+                                 .heads = numbers[2],
+                                 .key_size = numbers[3],
+                                 .value_size = numbers[4],
+                                 .values_in_keys = numbers[5]};
         const int channels = shape.key_size + (shape.values_in_keys ? 0 : shape.value_size);
         found->parts[found->part_count++] = (cache_part){shape, numbers[1], 2 * shape.heads * channels};
     } else if (words.count == 4 && is_one_of(words.items[0], "Host turbo3-turbo3")) {
@@ -66,7 +70,8 @@ static void read_survey_line(survey *found, const char *line) {
 static survey take_survey(const request *asked, int context) {
     list command = {0};
     capture_options options = {.with_errors = true};
-    PUSH(&command, own_path(), "llama-fit-params", "-m", asked->model, "-c", format("%d", context), "--fit-print", "on");
+    PUSH(&command, own_path(), "llama-fit-params", "-m", asked->model, "-c", format("%d", context), "--fit-print",
+         "on");
     push_each(&command, (const char *const *)asked->passed_on.items);
     PUSH(&command, "-ctk", "turbo3", "-ctv", "turbo3");
     push(&options.variables, SURVEY_VARIABLE "=1");
@@ -144,7 +149,8 @@ static void print_sizes(const request *asked, int context, double memory, bool j
     if (json) {
         printf("{\"context\": %d, \"other_bytes\": %.0f, \"types\": [", context, exact.other_bytes);
     } else {
-        printf("Context %d. Weights and working memory take %.0f MiB beside the cache.\n\n", context, exact.other_bytes / MIB);
+        printf("Context %d. Weights and working memory take %.0f MiB beside the cache.\n\n", context,
+               exact.other_bytes / MIB);
         printf("%-9s %12s %11s%s\n", "type", "cache MiB", "bits/value", memory > 0 ? "  longest context" : "");
     }
     for (size_t row = 0; row < sizeof rows / sizeof *rows; row++) {
@@ -152,10 +158,11 @@ static void print_sizes(const request *asked, int context, double memory, bool j
         const double bits = f16_bytes > 0 ? 16 * bytes / f16_bytes : 0;
         const int longest = memory > 0 ? longest_context(asked, &small, &large, row, memory) : 0;
         if (json) {
-            printf("%s\n  {\"type\": \"%s\", \"bytes\": %.0f, \"bits\": %.4f%s}", row ? "," : "", rows[row].name, bytes, bits,
-                   memory > 0 ? format(", \"longest_context\": %d", longest) : "");
+            printf("%s\n  {\"type\": \"%s\", \"bytes\": %.0f, \"bits\": %.4f%s}", row ? "," : "", rows[row].name, bytes,
+                   bits, memory > 0 ? format(", \"longest_context\": %d", longest) : "");
         } else {
-            printf("%-9s %12.1f %11.2f%s\n", rows[row].name, bytes / MIB, bits, memory > 0 ? format(" %16d", longest) : "");
+            printf("%-9s %12.1f %11.2f%s\n", rows[row].name, bytes / MIB, bits,
+                   memory > 0 ? format(" %16d", longest) : "");
         }
     }
     fputs(json ? "\n]}\n" : f16_bytes > 0 ? "" : "\nThis model has no KV cache.\n", stdout);

@@ -73,8 +73,8 @@ void set_variable(const char *name, const char *value);
 _Noreturn void replace_process(list command);
 
 typedef struct {
-    list variables;                // NAME=value, for this program only
-    bool with_errors;              // standard error is captured too, not passed through
+    list variables;                            // NAME=value, for this program only
+    bool with_errors;                          // standard error is captured too, not passed through
     void (*on_output)(const char *all_so_far); // may be NULL
 } capture_options;
 

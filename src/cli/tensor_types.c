@@ -20,7 +20,8 @@ typedef struct {
 static struct {
     const ggml_traits *(*traits)(int type);
     bool (*requires_imatrix)(int type);
-    size_t (*quantize)(int type, const float *values, void *bytes, int64_t start, int64_t rows, int64_t columns, const float *importance);
+    size_t (*quantize)(int type, const float *values, void *bytes, int64_t start, int64_t rows, int64_t columns,
+                       const float *importance);
     const tq_engine *engine;
 } ggml;
 
@@ -29,9 +30,29 @@ static const struct {
     const char *name;
     uint32_t file_type;
 } writable[] = {
-    {"tq3_1s", TQ_FILE_TYPE}, {"tq4_1s", TQ_FILE_TYPE + 1}, {"f32", 0}, {"f16", 1}, {"bf16", 32}, {"q8_0", 7}, {"q6_k", 18},
-    {"q5_k", 16}, {"q5_1", 9}, {"q5_0", 8}, {"q4_k", 14}, {"q4_1", 3}, {"q4_0", 2}, {"iq4_nl", 25}, {"iq4_xs", 30},
-    {"q3_k", 11}, {"iq3_s", 26}, {"iq3_xxs", 23}, {"q2_k", 10}, {"iq2_s", 28}, {"iq2_xs", 20}, {"iq2_xxs", 19}, {"mxfp4", 38},
+    {"tq3_1s", TQ_FILE_TYPE},
+    {"tq4_1s", TQ_FILE_TYPE + 1},
+    {"f32", 0},
+    {"f16", 1},
+    {"bf16", 32},
+    {"q8_0", 7},
+    {"q6_k", 18},
+    {"q5_k", 16},
+    {"q5_1", 9},
+    {"q5_0", 8},
+    {"q4_k", 14},
+    {"q4_1", 3},
+    {"q4_0", 2},
+    {"iq4_nl", 25},
+    {"iq4_xs", 30},
+    {"q3_k", 11},
+    {"iq3_s", 26},
+    {"iq3_xxs", 23},
+    {"q2_k", 10},
+    {"iq2_s", 28},
+    {"iq2_xs", 20},
+    {"iq2_xxs", 19},
+    {"mxfp4", 38},
 };
 
 enum { WRITABLE = sizeof writable / sizeof *writable, LAST_TYPE = TQ_WRITTEN_ID + TQ4_1S };
@@ -74,7 +95,9 @@ bool can_decode(tensor_type type) {
 
 size_t row_bytes_of(tensor_type type, uint64_t columns) {
     const ggml_traits traits = traits_of(type);
-    return traits.block > 0 && columns % (uint64_t)traits.block == 0 ? columns / (uint64_t)traits.block * traits.block_bytes : 0;
+    return traits.block > 0 && columns % (uint64_t)traits.block == 0
+               ? columns / (uint64_t)traits.block * traits.block_bytes
+               : 0;
 }
 
 tensor_type parse_tensor_type(const char *what, const char *name) {
@@ -99,11 +122,15 @@ uint32_t file_type_of(tensor_type type) {
 }
 
 tensor_type type_for_rows(tensor_type type, const gguf_tensor *tensor) {
-    const tensor_type fallback = type == TYPE_Q6_K ? TYPE_Q8_0 : type == TYPE_Q5_K ? TYPE_Q5_1 : type == TYPE_Q4_K ? TYPE_Q5_0 : type;
+    const tensor_type fallback = type == TYPE_Q6_K   ? TYPE_Q8_0
+                                 : type == TYPE_Q5_K ? TYPE_Q5_1
+                                 : type == TYPE_Q4_K ? TYPE_Q5_0
+                                                     : type;
     const tensor_type chosen = row_bytes_of(type, tensor->shape[0]) ? type : fallback;
     if (!row_bytes_of(chosen, tensor->shape[0])) {
-        fail("%s has rows of %llu, and %s needs a multiple of %d; give it another type, such as f16", quoted(tensor->name),
-             (unsigned long long)tensor->shape[0], tensor_type_name(chosen), (int)traits_of(chosen).block);
+        fail("%s has rows of %llu, and %s needs a multiple of %d; give it another type, such as f16",
+             quoted(tensor->name), (unsigned long long)tensor->shape[0], tensor_type_name(chosen),
+             (int)traits_of(chosen).block);
     }
     return chosen;
 }
@@ -120,7 +147,8 @@ void decode_rows(tensor_type type, const uint8_t *bytes, size_t rows, size_t col
     }
 }
 
-void encode_rows(tensor_type type, const float *values, size_t rows, size_t columns, const float *importance, uint8_t *bytes) {
+void encode_rows(tensor_type type, const float *values, size_t rows, size_t columns, const float *importance,
+                 uint8_t *bytes) {
     if (is_tq_type(type)) {
         ggml.engine->encode_weights(weight_type_of(type), values, rows, columns, importance, bytes);
     } else {

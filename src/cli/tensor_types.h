@@ -5,7 +5,16 @@
 
 typedef uint32_t tensor_type; // a GGUF id, with TQ types as we write them
 
-enum { TYPE_F32 = 0, TYPE_F16 = 1, TYPE_Q5_0 = 6, TYPE_Q5_1 = 7, TYPE_Q8_0 = 8, TYPE_Q4_K = 12, TYPE_Q5_K = 13, TYPE_Q6_K = 14 };
+enum {
+    TYPE_F32 = 0,
+    TYPE_F16 = 1,
+    TYPE_Q5_0 = 6,
+    TYPE_Q5_1 = 7,
+    TYPE_Q8_0 = 8,
+    TYPE_Q4_K = 12,
+    TYPE_Q5_K = 13,
+    TYPE_Q6_K = 14
+};
 
 // Loads the ggml of a llama.cpp program. Call it before the rest.
 void load_tensor_types(const char *program);
@@ -36,4 +45,5 @@ uint32_t file_type_of(tensor_type type);
 tensor_type type_for_rows(tensor_type type, const gguf_tensor *tensor);
 
 void decode_rows(tensor_type type, const uint8_t *bytes, size_t rows, size_t columns, float *values);
-void encode_rows(tensor_type type, const float *values, size_t rows, size_t columns, const float *importance, uint8_t *bytes);
+void encode_rows(tensor_type type, const float *values, size_t rows, size_t columns, const float *importance,
+                 uint8_t *bytes);

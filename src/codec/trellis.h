@@ -87,7 +87,8 @@ TQ_INLINE vi tq_code_of(const tq_codebook *book, vi point, vi path) {
 
 // Codes a band that was decoded from codes, which needs no search: each step takes the nearer of its two levels.
 // Returns the lanes that were not near enough to be sure.
-static inline vi tq_follow_path(const tq_codebook *book, const vf x[TQ_BAND], vf to_levels, vi *state, vi codes[TQ_BAND]) {
+static inline vi tq_follow_path(const tq_codebook *book, const vf x[TQ_BAND], vf to_levels, vi *state,
+                                vi codes[TQ_BAND]) {
     vf worst = {0};
     vi path = *state;
     for (int i = 0; i < TQ_BAND; i++) {

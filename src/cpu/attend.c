@@ -154,7 +154,8 @@ static void add_sealed_values(state *s) {
         tq_level_sum queries[TQ_PAIR] = {0};
         for (int i = 0; i < count; i++) {
             const int row = s->active[first + i];
-            queries[i] = (tq_level_sum){&s->weights[row], sums_of(s, row), s->fades[row], s->gains[row] * s->weights[row].step};
+            queries[i] =
+                (tq_level_sum){&s->weights[row], sums_of(s, row), s->fades[row], s->gains[row] * s->weights[row].step};
         }
         tq_add_levels(count, levels, values->size, queries);
     }

@@ -79,7 +79,8 @@ static vf largest_magnitude(const vf *x, int size) {
 // The codes nearest to a vector are shorter than it, which would flatten softmax and shrink its output. Stretching it
 // first restores the length on average; keys do best with about half of that.
 static float stretch_for(const lanes *work, int width) {
-    return work->batch->known_scales ? 1 : powf(1 - tq_codebooks[width].distortion, work->side == TQ_KEYS ? -0.3F : -0.5F);
+    return work->batch->known_scales ? 1
+                                     : powf(1 - tq_codebooks[width].distortion, work->side == TQ_KEYS ? -0.3F : -0.5F);
 }
 
 // Keeps a candidate in the lanes where it is better, and returns those lanes.
@@ -109,8 +110,9 @@ static void choose_key_scales(const lanes *work, tq_basis basis, vi *nibbles) {
         const vf *x = work->x + band * TQ_BAND;
         const int width = basis.widths[band];
         const vf peak = largest_magnitude(x, TQ_BAND);
-        const vf scale = width == TQ_BYTE_WIDTH ? peak / TQ_BYTE_REACH
-                                                : root_mean_square(x, TQ_BAND) * (stretch_for(work, width) / tq_band_spread(width));
+        const vf scale = width == TQ_BYTE_WIDTH
+                             ? peak / TQ_BYTE_REACH
+                             : root_mean_square(x, TQ_BAND) * (stretch_for(work, width) / tq_band_spread(width));
         nibbles[1 + band] = ((vi)scale >> TQ_RUNG_SHIFT) + (width == TQ_BYTE_WIDTH ? 1 : -1) - basis.rungs[band];
         highest = v_select_int(nibbles[1 + band] > highest, nibbles[1 + band], highest);
     }
@@ -281,10 +283,11 @@ static bool follow_values(lanes *work, const tq_side_layout *values) {
 // Returns the scale bytes.
 static vi search_values(lanes *work, const tq_side_layout *values) {
     const int last_width = tq_value_width(values, tq_bands(values) - 1);
-    const vf wanted = root_mean_square(work->x, work->size) * (stretch_for(work, last_width) / tq_band_spread(last_width));
-    const vi lowest = work->batch->known_scales
-                          ? known_scales(work, 0)
-                          : v_clamp_int(((vi)wanted >> TQ_SCALE_SHIFT) - TQ_SCALE_BASE, 1, TQ_SCALE_TOP + 1 - VALUE_CANDIDATES);
+    const vf wanted =
+        root_mean_square(work->x, work->size) * (stretch_for(work, last_width) / tq_band_spread(last_width));
+    const vi lowest = work->batch->known_scales ? known_scales(work, 0)
+                                                : v_clamp_int(((vi)wanted >> TQ_SCALE_SHIFT) - TQ_SCALE_BASE, 1,
+                                                              TQ_SCALE_TOP + 1 - VALUE_CANDIDATES);
     vi scales = lowest;
     tq_paths paths = search_values_at(work, values, lowest, work->codes);
     for (int step = 1; !work->batch->known_scales && step < VALUE_CANDIDATES; step++) {

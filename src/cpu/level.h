@@ -11,4 +11,5 @@ void TQ_LEVEL(tq_decode)(const tq_cache *cache, tq_side side, int head, int firs
 void TQ_LEVEL(tq_encode_weights)(tq_weight_type type, const float *values, size_t rows, size_t columns,
                                  const float *importance, uint8_t *bytes);
 void TQ_LEVEL(tq_prepare_input)(const float *values, size_t blocks, uint32_t *words);
-void TQ_LEVEL(tq_multiply_weights)(tq_group group, const uint32_t *const *inputs, int count, float products[][TQ_GROUP]);
+void TQ_LEVEL(tq_multiply_weights)(tq_group group, const uint32_t *const *inputs, int count,
+                                   float products[][TQ_GROUP]);

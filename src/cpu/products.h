@@ -9,16 +9,16 @@
 
 enum {
     TQ_ACCUMULATORS = 8,
-    TQ_PAIR = TQ_REGISTERS / 16, // queries that share each load of levels
+    TQ_PAIR = TQ_REGISTERS / 16,         // queries that share each load of levels
     TQ_FLOAT_QUERIES = TQ_REGISTERS / 8, // likewise, of floats
     TQ_TILE_VECTORS = TQ_TILE / TQ_LANES,
     TQ_ROW_BLOCK = 32, // rows that are held as floats at once
 };
 
 // Calls `call(vectors, first)` over `size` lanes in pieces of up to `most` vectors, 4 or 8. `vectors` is a constant.
-#define TQ_IN_PIECES(size, most, call)                                                                                       \
+#define TQ_IN_PIECES(size, most, call)                                                                                 \
     for (int first = 0, left = (size) / TQ_LANES; left > 0;) {                                                         \
-        const int taken = left >= 8 && (most) == 8 ? 8 : left >= 4 ? 4 : left >= 2 ? 2 : 1;                                           \
+        const int taken = left >= 8 && (most) == 8 ? 8 : left >= 4 ? 4 : left >= 2 ? 2 : 1;                            \
         taken == 8 ? call(8, first) : taken == 4 ? call(4, first) : taken == 2 ? call(2, first) : call(1, first);      \
         first += taken * TQ_LANES;                                                                                     \
         left -= taken;                                                                                                 \
@@ -118,7 +118,8 @@ TQ_INLINE void tq_add_level_piece(int count, int vectors, int first, const uint3
     vi dots[TQ_PAIR][TQ_ACCUMULATORS];
     TQ_UNROLL
     for (int i = 0; i < count * vectors; i++) {
-        dots[i / vectors][i % vectors] = (vi)v_splat_word(TQ_VALUE_BIAS ? (uint32_t)queries[i / vectors].weights->start : 0);
+        dots[i / vectors][i % vectors] =
+            (vi)v_splat_word(TQ_VALUE_BIAS ? (uint32_t)queries[i / vectors].weights->start : 0);
     }
     // Quads 8 apart hold the tokens whose weights tq_quantize_weights kept within a half sum.
     _Pragma("GCC unroll 1") for (int quad = 0; quad < 8; quad++) {
@@ -216,7 +217,8 @@ TQ_INLINE void tq_add_row_piece(int count, int vectors, int first, const float *
         const size_t row = (size_t)__builtin_ctz(seen);
         TQ_UNROLL
         for (int i = 0; i < count * vectors; i++) {
-            totals[i / vectors][i % vectors] += weights[i / vectors][row] * v_load(rows + row * size + first + i % vectors * TQ_LANES);
+            totals[i / vectors][i % vectors] +=
+                weights[i / vectors][row] * v_load(rows + row * size + first + i % vectors * TQ_LANES);
         }
     }
     TQ_UNROLL

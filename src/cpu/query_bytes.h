@@ -29,7 +29,8 @@ static inline float tq_quantize_query(const float *query, int size, bool wide, u
         tq_round_to_bytes(query + i, factor, words, TQ_BAND);
         const vu bytes[4] = {v_splat_word(words[0]), v_splat_word(words[1]), v_splat_word(words[2]),
                              v_splat_word(words[3])};
-        const vi start = wide ? v_dot16_wide_start(bytes) : v_dot16_start(v_splat_word(TQ_LEVEL_ZERO * 0x01010101U), bytes);
+        const vi start =
+            wide ? v_dot16_wide_start(bytes) : v_dot16_start(v_splat_word(TQ_LEVEL_ZERO * 0x01010101U), bytes);
         words[4] = (uint32_t)start[0];
     }
     return step;

@@ -26,7 +26,8 @@ static inline void score_rows(state *s, tq_side side) {
             for (int i = row; i < row + count; i++) {
                 seen |= s->block.seen[i].parts[part];
             }
-#define CALL(count) tq_score_rows(count, s->floats, size, query_of(s, row) + offset, stride, s->scores + row, part * TQ_ROW_BLOCK)
+#define CALL(count)                                                                                                    \
+    tq_score_rows(count, s->floats, size, query_of(s, row) + offset, stride, s->scores + row, part * TQ_ROW_BLOCK)
             if (seen) {
                 count > 1 ? CALL(TQ_FLOAT_QUERIES) : CALL(1);
             }
@@ -54,8 +55,8 @@ static inline void code_queries(state *s, const tq_frame *frame) {
             tq_turn_query(s->cache, &turn, query);
         }
         s->offset_scores[row] = tq_code_query(basis, query, coded, (int)size);
-        s->key_bytes.steps[row] =
-            tq_quantize_query(coded, (int)size, layout->keys.format == TQ_BYTES, words_of(&s->key_bytes, row, (int)size));
+        s->key_bytes.steps[row] = tq_quantize_query(coded, (int)size, layout->keys.format == TQ_BYTES,
+                                                    words_of(&s->key_bytes, row, (int)size));
     }
 }
 
@@ -75,7 +76,8 @@ static inline void score_means(state *s, const segment *segments, int count) {
         float mean[TQ_MAX_HEAD_SIZE];
         tq_load_bytes(stored, mean, size);
         for (int row = 0; row < s->rows; row++) {
-            s->frame_scores[i][row] = s->offset_scores[row] + tq_dot(s->coded_queries + (size_t)row * (size_t)size, mean, size);
+            s->frame_scores[i][row] =
+                s->offset_scores[row] + tq_dot(s->coded_queries + (size_t)row * (size_t)size, mean, size);
         }
     }
     s->last_frame = segments[count - 1].frame;

@@ -7,7 +7,8 @@
 
 enum { TQ_TILE_LEVEL_WORDS = TQ_MAX_HEAD_SIZE / 4 * TQ_TILE };
 
-// Tiles of one head are consecutive. Asking for the next one line by line keeps memory busy while this one is worked on.
+// Tiles of one head are consecutive. Asking for the next one line by line keeps memory busy while this one is worked
+// on.
 TQ_INLINE vu tq_load_plane(const uint32_t *words, size_t tile_bytes) {
     __builtin_prefetch((const uint8_t *)words + tile_bytes, 0, 2);
     return v_load_words(words);
@@ -130,7 +131,8 @@ static inline const uint32_t *tq_unpack_keys(const tq_side_layout *keys, tq_basi
     const uint32_t *before = start;
     for (int band = 0; band < bands; band++) {
         const int width = basis.widths[band];
-#define TQ_CALL(constant) tq_unpack_key_band(constant, codes, before, keys->tile_bytes, buffer + band * (TQ_BAND / 4) * TQ_TILE)
+#define TQ_CALL(constant)                                                                                              \
+    tq_unpack_key_band(constant, codes, before, keys->tile_bytes, buffer + band * (TQ_BAND / 4) * TQ_TILE)
         TQ_FOR_WIDTH(width, TQ_CALL)
 #undef TQ_CALL
         codes += TQ_BAND / 4 * width * TQ_PLANE_WORDS;

@@ -195,7 +195,8 @@ TQ_INLINE void encode_as(tq_weight_type type, const float *values, size_t rows, 
             if (importance && find_spectrum(importance + column, floor, spectrum)) {
                 descend(type, &work, spectrum);
             }
-            store_blocks(type, &work, count, row_bytes, bytes + row * row_bytes + column / TQ_BLOCK * tq_block_bytes(type));
+            store_blocks(type, &work, count, row_bytes,
+                         bytes + row * row_bytes + column / TQ_BLOCK * tq_block_bytes(type));
         }
     }
 }

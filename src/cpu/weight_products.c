@@ -56,7 +56,8 @@ TQ_INLINE void multiply_piece(tq_weight_type type, int count, int vectors, tq_gr
                                      v_splat_word(words[3])};
                 TQ_UNROLL
                 for (int i = 0; i < vectors; i++) {
-                    sums[input][i] += v_float(v_dot16((vi)v_splat_word(words[4]), levels[i], bytes)) * (scales[i] * step);
+                    sums[input][i] +=
+                        v_float(v_dot16((vi)v_splat_word(words[4]), levels[i], bytes)) * (scales[i] * step);
                 }
             }
         }
@@ -96,7 +97,8 @@ TQ_INLINE void multiply_as(tq_weight_type type, tq_group group, const uint32_t *
     }
 }
 
-void TQ_LEVEL(tq_multiply_weights)(tq_group group, const uint32_t *const *inputs, int count, float products[][TQ_GROUP]) {
+void TQ_LEVEL(tq_multiply_weights)(tq_group group, const uint32_t *const *inputs, int count,
+                                   float products[][TQ_GROUP]) {
     if (group.type == TQ3_1S) {
         multiply_as(TQ3_1S, group, inputs, count, products);
     } else {

@@ -39,7 +39,7 @@ typedef struct {
     rope_probe *next_probe;
     const host_tensor *mask_users[MASKS]; // the attention that each mask was loaded for
     int masks_loaded;
-    packed_layer *unsealed; // the layer attended to last, whose seal can share a later step
+    packed_layer *unsealed;      // the layer attended to last, whose seal can share a later step
     const host_tensor *prepared; // the product whose inputs are in the scratch
 } builder;
 
@@ -58,7 +58,8 @@ static void add_node(builder *build, host_tensor *node) {
 
 static step *add_step(builder *build, host_custom_function *run, packed_layer *layer, const host_tensor *original) {
     step *made = build->next_step++;
-    *made = (step){.node = custom_node(run, made), .context = &build->owner->context, .layer = layer, .original = original};
+    *made =
+        (step){.node = custom_node(run, made), .context = &build->owner->context, .layer = layer, .original = original};
     add_node(build, &made->node);
     return made;
 }
@@ -214,7 +215,8 @@ static int compute(host_backend *backend, host_graph *graph) {
     int result = HOST_FAILED;
     if (status == TQ_OK) {
         // The copy keeps the use counts that ggml's fusions look up, but is not the same graph to its caches.
-        builder build = {.owner = self, .graph = *graph, .next_step = self->steps.items, .next_probe = self->probes.items};
+        builder build = {
+            .owner = self, .graph = *graph, .next_step = self->steps.items, .next_probe = self->probes.items};
         build.graph.nodes = self->nodes.items;
         build.graph.n_nodes = 0;
         build.graph.uid = 0;
@@ -257,8 +259,12 @@ host_backend *backend_create(host_device *device, const char *parameters) {
     if (!self) {
         return NULL;
     }
-    self->backend = (host_backend){
-        .guid = &guid, .get_name = backend_name, .free = destroy, .graph_compute = compute, .device = device, .context = self};
+    self->backend = (host_backend){.guid = &guid,
+                                   .get_name = backend_name,
+                                   .free = destroy,
+                                   .graph_compute = compute,
+                                   .device = device,
+                                   .context = self};
     self->context.engine = tq_engine_find(getenv(ENGINE_VARIABLE));
     bool ready = cpu_team_start(&self->team);
     for (int i = 0; i < MASKS; i++) {

@@ -127,14 +127,14 @@ static void transfer_share(host_tensor *node, int index, int count, void *data) 
     }
 }
 
-static void set_tensors(host_buffer *buffer, host_tensor *const *tensors, const void *const *data, const size_t *offsets,
-                        const size_t *sizes, size_t count) {
+static void set_tensors(host_buffer *buffer, host_tensor *const *tensors, const void *const *data,
+                        const size_t *offsets, const size_t *sizes, size_t count) {
     transfer_list list = {(const host_tensor *const *)tensors, (void *const *)data, offsets, sizes, count, true};
     run_on_threads(((cache_buffer *)buffer->context)->owner->threads, transfer_share, &list);
 }
 
-static void get_tensors(host_buffer *buffer, const host_tensor *const *tensors, void *const *data, const size_t *offsets,
-                        const size_t *sizes, size_t count) {
+static void get_tensors(host_buffer *buffer, const host_tensor *const *tensors, void *const *data,
+                        const size_t *offsets, const size_t *sizes, size_t count) {
     transfer_list list = {tensors, data, offsets, sizes, count, false};
     run_on_threads(((cache_buffer *)buffer->context)->owner->threads, transfer_share, &list);
 }

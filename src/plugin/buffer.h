@@ -41,8 +41,8 @@ struct cache_buffer {
     cache_tensor *tensors;
     int packed_layers;
     bool imagined; // the host is only estimating sizes, so nothing is allocated or reported
-    bool changed; // since it was last reported
-    bool settled; // no tensor was packed or made plain in the present graph
+    bool changed;  // since it was last reported
+    bool settled;  // no tensor was packed or made plain in the present graph
 };
 
 // The layer in a name such as "cache_k_l12" or "cache_idx_k_l3", or -1 for any other tensor.

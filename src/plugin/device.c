@@ -99,8 +99,8 @@ static bool is_loader_trial(const proxy *self, const host_tensor *node) {
 // We outrank BLAS in the scheduler, so we have to step back for it.
 static bool accelerator_takes(const host_tensor *node) {
     const host_tensor *weight = node->src[0];
-    return accelerator && node->op == host_ops.mul_mat && weight->buffer && strchr(weight->name, '.') && !tq_weights_of(node) &&
-           ggml_backend_dev_supports_buft(accelerator, weight->buffer->buft) &&
+    return accelerator && node->op == host_ops.mul_mat && weight->buffer && strchr(weight->name, '.') &&
+           !tq_weights_of(node) && ggml_backend_dev_supports_buft(accelerator, weight->buffer->buft) &&
            ggml_backend_dev_supports_op(accelerator, node);
 }
 

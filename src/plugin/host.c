@@ -20,15 +20,25 @@ static void find_operations(void) {
         const char *name;
         int *number;
     } wanted[] = {
-        {"NONE", &host_ops.none},         {"VIEW", &host_ops.view},
-        {"RESHAPE", &host_ops.reshape},   {"PERMUTE", &host_ops.permute},
-        {"TRANSPOSE", &host_ops.transpose}, {"CONT", &host_ops.cont},
-        {"CPY", &host_ops.cpy},           {"CONCAT", &host_ops.concat},
-        {"MUL", &host_ops.mul},           {"DIV", &host_ops.div},
-        {"RMS_NORM", &host_ops.rms_norm}, {"SCALE", &host_ops.scale},
-        {"MUL_MAT", &host_ops.mul_mat},   {"ROPE", &host_ops.rope},
-        {"SET_ROWS", &host_ops.set_rows}, {"FLASH_ATTN_EXT", &host_ops.flash_attention},
-        {"CUSTOM", &host_ops.custom}, {"MUL_MAT_ID", &host_ops.mul_mat_id}, {"GET_ROWS", &host_ops.get_rows},
+        {"NONE", &host_ops.none},
+        {"VIEW", &host_ops.view},
+        {"RESHAPE", &host_ops.reshape},
+        {"PERMUTE", &host_ops.permute},
+        {"TRANSPOSE", &host_ops.transpose},
+        {"CONT", &host_ops.cont},
+        {"CPY", &host_ops.cpy},
+        {"CONCAT", &host_ops.concat},
+        {"MUL", &host_ops.mul},
+        {"DIV", &host_ops.div},
+        {"RMS_NORM", &host_ops.rms_norm},
+        {"SCALE", &host_ops.scale},
+        {"MUL_MAT", &host_ops.mul_mat},
+        {"ROPE", &host_ops.rope},
+        {"SET_ROWS", &host_ops.set_rows},
+        {"FLASH_ATTN_EXT", &host_ops.flash_attention},
+        {"CUSTOM", &host_ops.custom},
+        {"MUL_MAT_ID", &host_ops.mul_mat_id},
+        {"GET_ROWS", &host_ops.get_rows},
     };
     // ggml_op_name checks no bounds, so the search ends at the last name that we need.
     size_t found = 0;
@@ -56,7 +66,8 @@ bool host_bind(void) {
 }
 
 static void *cpu_function(const char *name) {
-    return ggml_backend_reg_get_proc_address(ggml_backend_dev_backend_reg(ggml_backend_dev_by_type(HOST_DEVICE_CPU)), name);
+    return ggml_backend_reg_get_proc_address(ggml_backend_dev_backend_reg(ggml_backend_dev_by_type(HOST_DEVICE_CPU)),
+                                             name);
 }
 
 bool cpu_team_start(cpu_team *team) {

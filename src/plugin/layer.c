@@ -29,7 +29,8 @@ static tq_status take_plain_rows(packed_layer *layer) {
         for (end = first; end < layer->config.cells && !is_blank(layer, end);) {
             end++;
         }
-        for (tq_side side = TQ_KEYS; end > first && status == TQ_OK && side <= TQ_VALUES && layer->sides[side]; side++) {
+        for (tq_side side = TQ_KEYS; end > first && status == TQ_OK && side <= TQ_VALUES && layer->sides[side];
+             side++) {
             status = tq_cache_import(layer->cache, side, first, end - first, plain_row(layer->sides[side], first));
         }
     }
@@ -45,7 +46,8 @@ tq_status layer_pack(cache_tensor *keys, cache_tensor *values, tq_config shape, 
     const proxy *owner = keys->buffer->owner;
     packed_layer made = {.config = shape, .sides = {keys, values}, .number = keys->buffer->packed_layers};
     tq_config *config = &made.config;
-    apply_settings(config, (type_pair){owner->types[TQ_KEYS], owner->types[TQ_VALUES]}, keys->layer_number, model_layers);
+    apply_settings(config, (type_pair){owner->types[TQ_KEYS], owner->types[TQ_VALUES]}, keys->layer_number,
+                   model_layers);
     config->cells = cell_count(keys);
     if (keys->rope.offset >= (values ? 0 : shape.value_size) && keys->rope.offset + keys->rope.size <= shape.key_size) {
         config->rope = keys->rope;
@@ -131,8 +133,9 @@ static void report_plain(const cache_buffer *buffer) {
             }
         }
         if (first == entry) {
-            say("%d of %d cache tensors stay uncompressed (%.1f MiB, from %s on): %s", count, total, (double)bytes / MIB,
-                entry->tensor->name, entry->plain_reason[0] ? entry->plain_reason : "no attention has read them so far");
+            say("%d of %d cache tensors stay uncompressed (%.1f MiB, from %s on): %s", count, total,
+                (double)bytes / MIB, entry->tensor->name,
+                entry->plain_reason[0] ? entry->plain_reason : "no attention has read them so far");
         }
     }
 }
@@ -145,7 +148,9 @@ void report_buffer(cache_buffer *buffer) {
     for (const cache_tensor *entry = buffer->tensors; buffer->changed && entry; entry = entry->next) {
         undecided |= !entry->layer && !entry->plain_reason[0];
         example = entry->layer ? entry->layer : example;
-        bytes += (double)(!entry->layer ? ggml_nbytes(entry->tensor) : entry->side == TQ_KEYS ? entry->layer->bytes : 0);
+        bytes += (double)(!entry->layer            ? ggml_nbytes(entry->tensor)
+                          : entry->side == TQ_KEYS ? entry->layer->bytes
+                                                   : 0);
         values += (double)entry->tensor->ne[0] * cell_count(entry);
     }
     // A graph may come in pieces, so wait while each piece decides more.
@@ -158,9 +163,10 @@ void report_buffer(cache_buffer *buffer) {
     if (example) {
         const proxy *owner = buffer->owner;
         say("K %s, V %s, %d cells, %.1f MiB, %.2f bits/value (f16: %.1f MiB), engine %s, host %s",
-            tq_type_name(owner->types[TQ_KEYS]), tq_type_name(owner->types[example->sides[TQ_VALUES] ? TQ_VALUES : TQ_KEYS]),
-            example->config.cells, bytes / MIB, bytes * 8 / values, values * 2 / MIB,
-            tq_engine_resolve(example->config.engine), ggml_backend_dev_name(owner->inner));
+            tq_type_name(owner->types[TQ_KEYS]),
+            tq_type_name(owner->types[example->sides[TQ_VALUES] ? TQ_VALUES : TQ_KEYS]), example->config.cells,
+            bytes / MIB, bytes * 8 / values, values * 2 / MIB, tq_engine_resolve(example->config.engine),
+            ggml_backend_dev_name(owner->inner));
     }
     report_plain(buffer);
 }

@@ -70,8 +70,9 @@ static bool same_cells(const host_tensor *keys, const host_tensor *values) {
 static bool has_known_inputs(const host_tensor *node) {
     const host_tensor *queries = node->src[ATTEND_Q];
     const host_tensor *mask = node->src[ATTEND_MASK];
-    bool known = queries->type == HOST_F32 && queries->nb[0] == sizeof(float) && node->type == HOST_F32 &&
-                 (!mask || (mask->type == HOST_F16 && mask->ne[2] == 1 && (mask->ne[3] == 1 || mask->ne[3] == queries->ne[3])));
+    bool known =
+        queries->type == HOST_F32 && queries->nb[0] == sizeof(float) && node->type == HOST_F32 &&
+        (!mask || (mask->type == HOST_F16 && mask->ne[2] == 1 && (mask->ne[3] == 1 || mask->ne[3] == queries->ne[3])));
     for (int i = 0; i < HOST_SOURCES; i++) {
         known &= i < ATTEND_SOURCES ? i == ATTEND_K || i == ATTEND_V || !cache_tensor_of(node->src[i]) : !node->src[i];
     }
@@ -91,7 +92,10 @@ bool match_attention(const host_tensor *node, attention_match *match) {
     *match = (attention_match){
         .keys = cache_tensor_of(keys),
         .values = shared ? NULL : cache_tensor_of(values),
-        .shape = {.heads = (int)keys->ne[2], .key_size = (int)keys->ne[0], .value_size = (int)values->ne[0], .values_in_keys = shared},
+        .shape = {.heads = (int)keys->ne[2],
+                  .key_size = (int)keys->ne[0],
+                  .value_size = (int)values->ne[0],
+                  .values_in_keys = shared},
     };
     return match->keys && cache_tensor_of(values) && match->keys->buffer == cache_tensor_of(values)->buffer &&
            views_heads(keys, keys->ne[0]) && views_heads(values, shared ? keys->ne[0] : values->ne[0]) &&

@@ -73,7 +73,8 @@ static tq_status pack_attended_layers(const host_graph *graph) {
         }
         if (!can_attend_packed(&match)) {
             const cache_tensor *cause = match.keys->plain_reason[0] || !match.values ? match.keys : match.values;
-            const char *reason = cause->plain_reason[0] ? cause->plain_reason : "attention reads them in several shapes";
+            const char *reason =
+                cause->plain_reason[0] ? cause->plain_reason : "attention reads them in several shapes";
             layer_keep_plain(match.keys, "%s", reason);
             layer_keep_plain(match.values ? match.values : match.keys, "%s", reason);
         } else if (!match.keys->layer) {

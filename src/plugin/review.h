@@ -14,7 +14,8 @@ typedef struct {
 tq_status review_graph(const host_graph *graph, graph_review *review);
 
 static inline bool is_computed(const host_tensor *node) {
-    return !is_view_op(node) && (node->flags & HOST_FLAG_COMPUTE) && node->ne[0] * node->ne[1] * node->ne[2] * node->ne[3] > 0;
+    return !is_view_op(node) && (node->flags & HOST_FLAG_COMPUTE) &&
+           node->ne[0] * node->ne[1] * node->ne[2] * node->ne[3] > 0;
 }
 
 // The index of the node that ends the shift which starts at `first`, or -1 if none starts there.

@@ -20,7 +20,8 @@ static tq_worker worker_of(const step *self, int index, int count) {
 
 static int32_t cell_of_row(const host_tensor *write, int64_t row) {
     const host_tensor *cells = write->src[1];
-    const int64_t cell = cells->type == HOST_I64 ? ((const int64_t *)cells->data)[row] : ((const int32_t *)cells->data)[row];
+    const int64_t cell =
+        cells->type == HOST_I64 ? ((const int64_t *)cells->data)[row] : ((const int32_t *)cells->data)[row];
     return cell == (int32_t)cell ? (int32_t)cell : -1;
 }
 
@@ -64,7 +65,8 @@ void run_write(host_tensor *node, int index, int count, void *data) {
         for (int64_t k = 0; widened && k < rows->ne[0]; k++) {
             widened[k] = tq_half_to_float(((const tq_half *)row)[k]);
         }
-        step_succeeds(self, tq_cache_write(self->layer->cache, self->side, cell_of_row(self->original, i), widened ? widened : row));
+        step_succeeds(self, tq_cache_write(self->layer->cache, self->side, cell_of_row(self->original, i),
+                                           widened ? widened : row));
     }
     free(widened);
 }
@@ -131,7 +133,8 @@ void rope_probe_prepare(rope_probe *probe, const host_tensor *rope) {
     }
     probe->one = 1;
     probe->position = (host_tensor){.type = HOST_I32, .ne = {1, 1, 1, 1}, .nb = {4, 4, 4, 4}, .data = &probe->one};
-    probe->input = (host_tensor){.type = HOST_F32, .ne = {size, 1, 1, 1}, .nb = {4, bytes, bytes, bytes}, .data = probe->pairs};
+    probe->input =
+        (host_tensor){.type = HOST_F32, .ne = {size, 1, 1, 1}, .nb = {4, bytes, bytes, bytes}, .data = probe->pairs};
     probe->node = probe->input;
     probe->node.op = rope->op;
     probe->node.flags = HOST_FLAG_COMPUTE;

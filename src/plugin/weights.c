@@ -67,7 +67,8 @@ static size_t slice_count(const host_tensor *tensor) {
 // Rows are numbered through the whole tensor.
 static size_t first_row_of(const host_tensor *weights, size_t slice) {
     const size_t inner = (size_t)weights->ne[2];
-    return (weights->view_offs + slice % inner * weights->nb[2] + slice / inner * weights->nb[3]) / root_of(weights)->nb[1];
+    return (weights->view_offs + slice % inner * weights->nb[2] + slice / inner * weights->nb[3]) /
+           root_of(weights)->nb[1];
 }
 
 // The group that holds a row. *lane gets the row's place in it.
@@ -90,11 +91,14 @@ bool match_weights(const host_tensor *node) {
     }
     const size_t row = root_of(weights)->nb[1];
     const weight_view view = view_of(weights);
-    const bool whole_blocks = weights->nb[0] == TQ_CARRIER_BLOCK_BYTES && weights->view_offs % TQ_CARRIER_BLOCK_BYTES == 0 &&
+    const bool whole_blocks = weights->nb[0] == TQ_CARRIER_BLOCK_BYTES &&
+                              weights->view_offs % TQ_CARRIER_BLOCK_BYTES == 0 &&
                               view.first_block + view.blocks <= view.shape.blocks;
-    const bool in_rows = (weights->ne[1] == 1 || weights->nb[1] == row) && (weights->ne[2] == 1 || weights->nb[2] % row == 0) &&
+    const bool in_rows = (weights->ne[1] == 1 || weights->nb[1] == row) &&
+                         (weights->ne[2] == 1 || weights->nb[2] % row == 0) &&
                          (weights->ne[3] == 1 || weights->nb[3] % row == 0);
-    return whole_blocks && in_rows && (!is_product || (node->src[1]->type == HOST_F32 && node->src[1]->nb[0] == sizeof(float)));
+    return whole_blocks && in_rows &&
+           (!is_product || (node->src[1]->type == HOST_F32 && node->src[1]->nb[0] == sizeof(float)));
 }
 
 void release_spare_pages(const host_tensor *node) {
@@ -134,7 +138,8 @@ static product_plan plan_of(const host_tensor *node, uint8_t *scratch) {
     const size_t busy = ends + slices * sizeof(size_t);
     product_plan plan = {.bytes = busy + (1 + slices) * sizeof(size_t)};
     if (scratch) {
-        plan = (product_plan){(use *)(scratch + uses), (size_t *)(scratch + ends), (size_t *)(scratch + busy), (uint32_t *)scratch, 0};
+        plan = (product_plan){(use *)(scratch + uses), (size_t *)(scratch + ends), (size_t *)(scratch + busy),
+                              (uint32_t *)scratch, 0};
     }
     return plan;
 }
@@ -154,10 +159,12 @@ static int64_t slice_for(const host_tensor *node, size_t output) {
     const int64_t outer = (int64_t)output / node->ne[1];
     if (node->op == host_ops.mul_mat_id) {
         const host_tensor *ids = node->src[2];
-        const int32_t expert = *(const int32_t *)(vector_at(ids, (size_t)outer) + output % (size_t)node->ne[1] * ids->nb[0]);
+        const int32_t expert =
+            *(const int32_t *)(vector_at(ids, (size_t)outer) + output % (size_t)node->ne[1] * ids->nb[0]);
         return expert >= 0 && expert < weights->ne[2] ? expert : -1;
     }
-    return outer / node->ne[2] / (node->ne[3] / weights->ne[3]) * weights->ne[2] + outer % node->ne[2] / (node->ne[2] / weights->ne[2]);
+    return outer / node->ne[2] / (node->ne[3] / weights->ne[3]) * weights->ne[2] +
+           outer % node->ne[2] / (node->ne[2] / weights->ne[2]);
 }
 
 static void sort_uses(const host_tensor *node, product_plan plan) {
@@ -205,7 +212,8 @@ void run_prepare_inputs(host_tensor *node, int index, int count, void *data) {
 }
 
 // Rows `first` to `end` of one slice, for all its uses.
-static void multiply_rows(const step *self, const weight_view *view, product_plan plan, size_t slice, size_t first, size_t end) {
+static void multiply_rows(const step *self, const weight_view *view, product_plan plan, size_t slice, size_t first,
+                          size_t end) {
     const host_tensor *node = self->original;
     const size_t origin = first_row_of(node->src[0], slice);
     for (size_t start = slice ? plan.ends[slice - 1] : 0; start < plan.ends[slice]; start += INPUTS_PER_CALL) {
@@ -238,7 +246,8 @@ void run_product(host_tensor *node, int index, int count, void *data) {
     const size_t groups = TQ_CEIL_DIV(rows, TQ_GROUP);
     const size_t total = plan.busy[0] * groups;
     const size_t chunks = TQ_MIN(total, (size_t)count * CHUNKS_PER_THREAD);
-    for (size_t chunk = (size_t)index; chunk < chunks; chunk = (size_t)count + (size_t)atomic_fetch_add(&self->next_chunk, 1)) {
+    for (size_t chunk = (size_t)index; chunk < chunks;
+         chunk = (size_t)count + (size_t)atomic_fetch_add(&self->next_chunk, 1)) {
         const size_t end = total * (chunk + 1) / chunks;
         for (size_t item = total * chunk / chunks, run = 0; item < end; item += run) {
             run = TQ_MIN(end - item, groups - item % groups);
@@ -247,7 +256,8 @@ void run_product(host_tensor *node, int index, int count, void *data) {
         }
     }
     (void)node;
-    for (size_t output = (size_t)index; product->op == host_ops.mul_mat_id && output < vector_count(product); output += (size_t)count) {
+    for (size_t output = (size_t)index; product->op == host_ops.mul_mat_id && output < vector_count(product);
+         output += (size_t)count) {
         if (slice_for(product, output) < 0) {
             memset(vector_at(product, output), 0, rows * sizeof(float));
         }
@@ -265,7 +275,8 @@ void run_look_up(host_tensor *node, int index, int count, void *data) {
     const weight_view view = view_of(weights);
     for (size_t output = (size_t)index; output < vector_count(result); output += (size_t)count) {
         const size_t slice = output / (size_t)result->ne[1];
-        const int32_t row = *(const int32_t *)(vector_at(numbers, slice) + output % (size_t)result->ne[1] * numbers->nb[0]);
+        const int32_t row =
+            *(const int32_t *)(vector_at(numbers, slice) + output % (size_t)result->ne[1] * numbers->nb[0]);
         if (step_succeeds(self, row >= 0 && row < weights->ne[1] ? TQ_OK : TQ_ERROR_ARGUMENT)) {
             size_t lane = 0;
             const tq_group group = group_at(&view, first_row_of(weights, slice) + (size_t)row, &lane);

@@ -46,7 +46,8 @@ static void add_stage(tq_quantizer *quantizer, int bits, uint64_t seed, bool unb
     }
 }
 
-tq_status tq_quantizer_create(tq_quantizer_kind kind, int dimension, int bits, uint64_t seed, tq_quantizer **quantizer) {
+tq_status tq_quantizer_create(tq_quantizer_kind kind, int dimension, int bits, uint64_t seed,
+                              tq_quantizer **quantizer) {
     if (!quantizer || (unsigned)kind > TQ_QUANTIZER_INNER_PRODUCT || dimension < 1 || dimension > TQ_MAX_DIMENSION ||
         bits < 1 || bits > 4) {
         return TQ_ERROR_ARGUMENT;
@@ -143,7 +144,8 @@ static void unpack_indices(const uint8_t *code, size_t bytes, int bits, uint8_t 
 }
 
 static void indices_to_levels(const tq_quantizer *quantizer, const stage *part, float scale, const buffers *work) {
-    quantizer->engine->read_levels(work->indices, tq_gaussian_levels[part->bits], scale, work->levels, quantizer->padded);
+    quantizer->engine->read_levels(work->indices, tq_gaussian_levels[part->bits], scale, work->levels,
+                                   quantizer->padded);
     memset(work->levels + quantizer->rotated, 0, (size_t)(quantizer->padded - quantizer->rotated) * sizeof(float));
 }
 
@@ -155,7 +157,8 @@ static void read_stage(const tq_quantizer *quantizer, const stage *part, const u
 }
 
 // Rotates x, codes it and leaves the residual in it. x is `unit` times smaller than the vector.
-static void write_stage(const tq_quantizer *quantizer, const stage *part, float unit, const buffers *work, uint8_t *code) {
+static void write_stage(const tq_quantizer *quantizer, const stage *part, float unit, const buffers *work,
+                        uint8_t *code) {
     const tq_engine *engine = quantizer->engine;
     float *x = work->x[0];
     rotate(quantizer, part, x, work->spare);

@@ -6,7 +6,7 @@
 #define DEVICES_VARIABLE "TURBOQUANT_DEVICES"
 #define ENGINE_VARIABLE "TURBOQUANT_ENGINE"
 #define DISPLACED_BACKEND_VARIABLE "TURBOQUANT_NEXT_BACKEND" // what GGML_BACKEND_PATH named before us
-#define SURVEY_VARIABLE "TURBOQUANT_SURVEY" // makes the plug-in print these lines while the host estimates memory:
+#define SURVEY_VARIABLE "TURBOQUANT_SURVEY"  // makes the plug-in print these lines while the host estimates memory:
 #define SURVEY_PLAIN_LINE "turboquant-plain" // cells, bytes per cell
 #define SURVEY_LAYER_LINE "turboquant-layer" // cells, layer, heads, key size, value size, 1 under MLA
 #define LAYER_POLICY_VARIABLE "TURBO_LAYER_ADAPTIVE"

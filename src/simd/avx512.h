@@ -24,7 +24,8 @@ TQ_INLINE vu v_gather(const uint32_t *table, int size, vi index) {
         parts[i] = (vi)_mm512_permutex2var_epi32(lower, (__m512i)index, upper);
     }
     const vi odd = index << 26 >> 31;
-    const vi whole = v_select_int(index > 63, v_select_int(odd, parts[3], parts[2]), v_select_int(odd, parts[1], parts[0]));
+    const vi whole =
+        v_select_int(index > 63, v_select_int(odd, parts[3], parts[2]), v_select_int(odd, parts[1], parts[0]));
     return (vu)(size > 32 ? whole : parts[0]);
 }
 

@@ -162,8 +162,8 @@ TQ_INLINE float v_largest(vf v) {
     return v[0];
 }
 
-// 2^x for x below 100, within one part in 10^5. It is exactly 0 below -60, which keeps later products clear of denormals,
-// and NaN stays NaN. The polynomial is a fit on [-0.5, 0.5].
+// 2^x for x below 100, within one part in 10^5. It is exactly 0 below -60, which keeps later products clear of
+// denormals, and NaN stays NaN. The polynomial is a fit on [-0.5, 0.5].
 #ifndef TQ_OWN_EXP2
 TQ_INLINE vf v_exp2(vf x) {
     const vf shifted = x + 0x1.8p23F;

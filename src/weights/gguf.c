@@ -68,7 +68,8 @@ static void read_tensor(reader *in, gguf_tensor *tensor) {
     for (uint32_t i = 0; i < GGUF_MAX_DIMS; i++) {
         tensor->shape[i] = i < tensor->dims ? take_number(in, 8) : 1;
         const bool overflows = __builtin_mul_overflow(tensor->elements, tensor->shape[i], &tensor->elements);
-        require(in, !overflows && tensor->elements >> 56 == 0 && tensor->shape[i] >> 56 == 0, "a tensor is impossibly large");
+        require(in, !overflows && tensor->elements >> 56 == 0 && tensor->shape[i] >> 56 == 0,
+                "a tensor is impossibly large");
     }
     tensor->type = (uint32_t)take_number(in, 4);
     tensor->offset = take_number(in, 8);
@@ -77,7 +78,8 @@ static void read_tensor(reader *in, gguf_tensor *tensor) {
 // ggml stores tensors in the header's order, so each reaches to the next.
 static void measure_spans(reader *in, gguf_header *header) {
     const uint64_t alignment = gguf_number(header, "general.alignment", GGUF_ALIGNMENT);
-    require(in, alignment > 0 && alignment <= 1 << 20 && (alignment & (alignment - 1)) == 0, "its alignment is invalid");
+    require(in, alignment > 0 && alignment <= 1 << 20 && (alignment & (alignment - 1)) == 0,
+            "its alignment is invalid");
     if (in->error) {
         return;
     }
@@ -143,7 +145,8 @@ const gguf_entry *gguf_find(const gguf_header *header, const char *key) {
 
 uint64_t gguf_number(const gguf_header *header, const char *key, uint64_t fallback) {
     const gguf_entry *entry = gguf_find(header, key);
-    if (!entry || entry->type == GGUF_STRING || entry->type == F32 || entry->type == F64 || entry->type >= VALUE_TYPES) {
+    if (!entry || entry->type == GGUF_STRING || entry->type == F32 || entry->type == F64 ||
+        entry->type >= VALUE_TYPES) {
         return fallback;
     }
     reader in = {.rest = entry->value};

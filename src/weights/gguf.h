@@ -5,7 +5,16 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { GGUF_U16 = 2, GGUF_U32 = 4, GGUF_I32 = 5, GGUF_STRING = 8, GGUF_ARRAY = 9, GGUF_ALIGNMENT = 32, GGUF_MAX_DIMS = 4, GGUF_MAX_NAME = 64 };
+enum {
+    GGUF_U16 = 2,
+    GGUF_U32 = 4,
+    GGUF_I32 = 5,
+    GGUF_STRING = 8,
+    GGUF_ARRAY = 9,
+    GGUF_ALIGNMENT = 32,
+    GGUF_MAX_DIMS = 4,
+    GGUF_MAX_NAME = 64
+};
 
 // Bytes of the file; not terminated.
 typedef struct {
@@ -26,8 +35,8 @@ typedef struct {
     uint64_t shape[GGUF_MAX_DIMS];
     uint64_t elements;
     uint32_t type;
-    uint64_t offset;      // from the start of the data
-    uint64_t span;        // up to the next tensor, or to the end of the file
+    uint64_t offset; // from the start of the data
+    uint64_t span;   // up to the next tensor, or to the end of the file
 } gguf_tensor;
 
 typedef struct {

@@ -8,8 +8,8 @@
 //   TQ3_1S  word h, for half h: quad 4h in bits 0-2, quad 4h + 1 in bits 3-5, and the low bits of quad 4h + 3 in 6-7
 //           word 2: quad 2 in bits 0-2, quad 6 in bits 3-5, and the high bits of quads 3 and 7 in bits 6 and 7
 //
-// llama.cpp is told that such a tensor is Q5_0, which is larger and which no CPU backend repacks. Each matrix starts with
-// a mark that tells the plug-in the real type. As a Q5_0 scale it is NaN, which no real tensor has.
+// llama.cpp is told that such a tensor is Q5_0, which is larger and which no CPU backend repacks. Each matrix starts
+// with a mark that tells the plug-in the real type. As a Q5_0 scale it is NaN, which no real tensor has.
 #pragma once
 
 #include "weights/blocks.h"
@@ -39,7 +39,8 @@ static inline size_t tq_mark_offset(tq_matrix_shape shape, size_t matrix) {
 
 // `row` starts a group, or is the count of rows.
 static inline size_t tq_group_offset(tq_matrix_shape shape, size_t matrix, size_t row) {
-    const size_t start = (tq_mark_offset(shape, matrix) + TQ_MARK_BYTES + TQ_MATRIX_ALIGNMENT - 1) / TQ_MATRIX_ALIGNMENT;
+    const size_t start =
+        (tq_mark_offset(shape, matrix) + TQ_MARK_BYTES + TQ_MATRIX_ALIGNMENT - 1) / TQ_MATRIX_ALIGNMENT;
     return start * TQ_MATRIX_ALIGNMENT + row * shape.blocks * tq_block_bytes(shape.type);
 }
 
@@ -82,7 +83,7 @@ void tq_group_decode_row(tq_group group, size_t row, float *values);
         } else {                                                                                                       \
             (quads)[0] = (words)[half] & 0x07070707;                                                                   \
             (quads)[1] = (words)[half] >> 3 & 0x07070707;                                                              \
-            (quads)[2] = (words)[2] >> 3 * (half) & 0x07070707;                                                        \
+            (quads)[2] = (words)[2] >> 3 * (half)&0x07070707;                                                          \
             (quads)[3] = ((words)[half] >> 6 & 0x03030303) | ((words)[2] >> (4 + (half)) & 0x04040404);                \
         }                                                                                                              \
     } while (0)

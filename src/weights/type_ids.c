@@ -7,7 +7,8 @@ static bool takes(const gguf_header *header, const gguf_tensor *tensor, uint64_t
     const uint64_t bytes = tensor->elements / block * block_bytes;
     const uint64_t padded = (bytes + header->alignment - 1) / header->alignment * header->alignment;
     const bool is_last = tensor == &header->tensors[header->tensor_count - 1];
-    return tensor->shape[0] % block == 0 && (tensor->span == padded || (is_last && tensor->span >= bytes && tensor->span < padded));
+    return tensor->shape[0] % block == 0 &&
+           (tensor->span == padded || (is_last && tensor->span >= bytes && tensor->span < padded));
 }
 
 unsigned tq_schemes_that_fit(const gguf_header *header, unsigned schemes) {

@@ -30,7 +30,9 @@ REPORT_LINE = re.compile(
 
 
 def reports(log):
-    return [Report(k, v, int(c), float(m), float(b), float(f), e, h) for k, v, c, m, b, f, e, h in REPORT_LINE.findall(log)]
+    return [
+        Report(k, v, int(c), float(m), float(b), float(f), e, h) for k, v, c, m, b, f, e, h in REPORT_LINE.findall(log)
+    ]
 
 
 def document(name):
@@ -124,7 +126,9 @@ class Server(Background):
     def __init__(self, *arguments, model=MODEL, **options):
         self.port = free_port()
         served = ["-m", model] if model else []
-        super().__init__("llama-server", *served, f"--host 127.0.0.1 --port {self.port} -t {THREADS}", *arguments, **options)
+        super().__init__(
+            "llama-server", *served, f"--host 127.0.0.1 --port {self.port} -t {THREADS}", *arguments, **options
+        )
 
     def is_ready(self):
         try:
@@ -134,7 +138,9 @@ class Server(Background):
 
     def open(self, path, body=None):
         data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(f"http://127.0.0.1:{self.port}{path}", data, {"Content-Type": "application/json"})
+        request = urllib.request.Request(
+            f"http://127.0.0.1:{self.port}{path}", data, {"Content-Type": "application/json"}
+        )
         try:
             return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=600)
         except urllib.error.HTTPError as error:

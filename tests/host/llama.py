@@ -15,6 +15,7 @@ SIGNATURES = {
     "driver_load": (c_void_p, c_char_p, c_char_p),
     "driver_start": (c_void_p, c_void_p, c_int, c_int, c_int, c_bool, c_bool, c_int, c_int),
     "driver_decode": (c_int, c_void_p, c_int, c_void_p, c_void_p, c_void_p, c_int, c_void_p),
+    "llama_set_causal_attn": (None, c_void_p, c_bool),
     "llama_free": (None, c_void_p),
     "llama_model_free": (None, c_void_p),
     "llama_model_get_vocab": (c_void_p, c_void_p),
@@ -46,12 +47,16 @@ def library():
 class Context:
     """`packed` is one of our types or the name of one of our devices; `stock` is the type that llama.cpp is told."""
 
-    def __init__(self, packed="", model=MODEL, cells=2048, batch=64, sequences=1, unified=True, flash=True, stock="f16"):
+    def __init__(
+        self, packed="", model=MODEL, cells=2048, batch=64, sequences=1, unified=True, flash=True, stock="f16"
+    ):
         self.api = library()
         device = f"{packed}-{packed}" if packed in OURS else packed
         self.model = self.api.driver_load(bytes(model), device.encode())
         assert self.model
-        self.context = self.api.driver_start(self.model, cells, batch, sequences, unified, flash, STOCK_TYPES[stock], THREADS)
+        self.context = self.api.driver_start(
+            self.model, cells, batch, sequences, unified, flash, STOCK_TYPES[stock], THREADS
+        )
         assert self.context
         self.memory = self.api.llama_get_memory(self.context)
         self.vocabulary = self.api.llama_model_get_vocab(self.model)
@@ -67,7 +72,9 @@ class Context:
     def tokenize(self, text):
         data = text.encode()
         tokens = np.zeros(len(data), np.int32)
-        return tokens[: self.api.llama_tokenize(self.vocabulary, data, len(data), tokens.ctypes, len(tokens), False, False)]
+        return tokens[
+            : self.api.llama_tokenize(self.vocabulary, data, len(data), tokens.ctypes, len(tokens), False, False)
+        ]
 
     def length(self, sequence=0):
         return self.api.llama_memory_seq_pos_max(self.memory, sequence) + 1
@@ -81,7 +88,9 @@ class Context:
         starts = {sequence: self.length(sequence) for sequence in tokens_by_sequence}
         columns = np.array([(token, starts[s] + i, s) for i, s, token in sorted(rows)], np.int32).T.copy()
         logits = np.zeros((outputs, self.vocabulary_size), np.float32)
-        status = self.api.driver_decode(self.context, len(rows), *(column.ctypes for column in columns), outputs, logits.ctypes)
+        status = self.api.driver_decode(
+            self.context, len(rows), *(column.ctypes for column in columns), outputs, logits.ctypes
+        )
         assert status == 0
         return logits
 

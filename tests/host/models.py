@@ -9,7 +9,9 @@ BYTE_TOKENS = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256
 def read(path):
     """A model as its architecture, its fields with their types, and its tensors."""
     reader = gguf.GGUFReader(path)
-    fields = {name: (field.contents(), field.types) for name, field in reader.fields.items() if not name.startswith("GGUF.")}
+    fields = {
+        name: (field.contents(), field.types) for name, field in reader.fields.items() if not name.startswith("GGUF.")
+    }
     architecture, _ = fields.pop("general.architecture")
     return architecture, fields, {tensor.name: tensor.data for tensor in reader.tensors}
 
@@ -90,7 +92,7 @@ def llama(path, layers=2, heads=4, kv_heads=2, key_size=64, value_size=None, wid
 
 
 def with_hard_keys(source, path, pairs, gain, bias):
-    """Gives a Llama the keys of a Qwen: outlier channels that the queries undo, and a bias in a pair that stands still."""
+    """Gives a Llama keys like Qwen's: outlier channels that the queries undo, and a bias in a pair that is still."""
     architecture, fields, tensors = read(source)
     size, _ = fields["llama.rope.dimension_count"]
     pair_of = np.arange(size) // 2
@@ -120,7 +122,9 @@ def sharpened(source, path):
 
 def qwen35_with_mtp_head(source, path):
     architecture, fields, tensors = read(sharpened(source, path.with_suffix(".plain")))
-    fields |= numbers(architecture, {"block_count": 3, "nextn_predict_layers": 1, "attention.recurrent_layers": [1, 0, 0]})
+    fields |= numbers(
+        architecture, {"block_count": 3, "nextn_predict_layers": 1, "attention.recurrent_layers": [1, 0, 0]}
+    )
     tensors |= {name.replace("blk.1", "blk.2"): data for name, data in tensors.items() if name.startswith("blk.1.")}
     tensors |= random_tensors({"blk.2.nextn.eh_proj": (256, 512), "blk.2.nextn.enorm": 256, "blk.2.nextn.hnorm": 256})
     return write(path, architecture, fields, tensors)

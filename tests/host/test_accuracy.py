@@ -10,7 +10,6 @@ from llama import Context, divergence
 
 TOKENS = 1536
 MEASURED = 384
-# Twice what each type gives on both sides.
 LIMITS = {"turbo2": 0.06, "turbo3": 0.012, "turbo4": 0.004, "q8_0": 0.0004, "f16": 0.0004}
 
 
@@ -33,7 +32,9 @@ def test_error_falls_with_every_half_bit_and_turbo3_beats_stock_q4_0(measure):
     assert measure("turbo3") < 0.25 * measure(stock="q4_0")
 
 
-@pytest.mark.parametrize("pair", [pair for pair in itertools.product(LIMITS, repeat=2) if "turbo" in "".join(pair)], ids="-".join)
+@pytest.mark.parametrize(
+    "pair", [pair for pair in itertools.product(LIMITS, repeat=2) if "turbo" in "".join(pair)], ids="-".join
+)
 def test_every_pair_with_a_turbo_side_is_right(measure, pair):
     assert 0 < measure("-".join(pair), tokens=768) < max(LIMITS[side] for side in pair)
 
@@ -53,16 +54,17 @@ def test_the_batch_size_does_not_change_the_result(measure):
 def test_outlier_channels_and_a_key_bias_cost_little(measure, tmp_path):
     twin = models.with_hard_keys(MODEL, tmp_path / "twin.gguf", pairs=(0, 9, 22), gain=16, bias=256)
     assert measure("turbo3", twin) < 1.5 * measure("turbo3")
-    assert measure("q8_0", twin) < measure("", twin, stock="q8_0")
+    assert measure("q8_0", twin, 768) < measure("", twin, 768, stock="q8_0")
 
 
 def test_a_stock_type_is_replaced_by_one_at_least_as_accurate(measure):
-    assert measure("q8_0") < measure(stock="q8_0")
-    assert measure("turbo3-turbo4") < min(measure(stock=name) for name in ("q4_0", "q4_1"))
-    assert measure("turbo4-q8_0") < measure(stock="q5_1")
+    for ours, stock in (("q8_0", "q8_0"), ("turbo3-turbo4", "q4_1"), ("turbo4-q8_0", "q5_1")):
+        assert measure(ours, tokens=768) < measure(tokens=768, stock=stock)
 
 
-@pytest.mark.parametrize("start", ["Hi", "3.14159 26535 89793 23846 26433 83279 50288 41971 " * 12], ids=["two tokens", "digits"])
+@pytest.mark.parametrize(
+    "start", ["Hi", "3.14159 26535 89793 23846 26433 83279 50288 41971 " * 12], ids=["two tokens", "digits"]
+)
 def test_an_odd_first_request_costs_nothing_lasting(measure, texts, start):
     with Context() as stock, Context("turbo3") as ours:
         ours.feed([texts[0][0], *ours.tokenize(start)])

@@ -39,10 +39,14 @@ def errors_of(model, *types):
         with Context(packed, model) as context:
             for first in range(0, 1100, 50):
                 context.feed(TOKENS[first : first + 50])
-            if context.api.llama_memory_can_shift(context.memory) and context.api.llama_memory_seq_rm(context.memory, 0, 500, 520):
+            if context.api.llama_memory_can_shift(context.memory) and context.api.llama_memory_seq_rm(
+                context.memory, 0, 500, 520
+            ):
                 context.api.llama_memory_seq_add(context.memory, 0, 520, -1, -20)
             assert context.restore(context.save())
-            return np.concatenate([context.feed(TOKENS[1100:1150], 50), *(context.feed([t]) for t in TOKENS[1150:1170])])
+            return np.concatenate(
+                [context.feed(TOKENS[1100:1150], 50), *(context.feed([t]) for t in TOKENS[1150:1170])]
+            )
 
     reference = logits("")
     return [typical_error(reference, logits(packed)) for packed in types]
@@ -58,6 +62,16 @@ def check_against_f16(model):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_matches_f16_past_the_window_and_a_shift_and_a_restore(architectures, tmp_path, family):
     check_against_f16(models.sharpened(architectures / f"{FAMILIES[family]}.gguf", tmp_path / "model.gguf"))
+
+
+def test_a_batch_that_sees_all_of_itself_matches_f16(tiny):
+    def logits(packed):
+        with Context(packed, tiny, batch=2048) as context:
+            context.feed(TOKENS[:1000])
+            context.api.llama_set_causal_attn(context.context, False)
+            return context.feed(TOKENS[1000:], 200)
+
+    assert 0 < typical_error(logits(""), logits("turbo4")) < 0.03
 
 
 @pytest.mark.parametrize("size, gqa", [(64, 8), (80, 1), (96, 4), (112, 7), (128, 16), (192, 2), (256, 8), (512, 2)])
@@ -92,15 +106,25 @@ def test_llama_cpps_own_suite_passes_with_as_many_cases_as_in_stock(architecture
 
 def test_size_agrees_with_the_report_line_on_every_architecture(architectures):
     def disagreement(model):
-        (predicted,) = [t["bytes"] for t in json.loads(run("size --json -c 2048 -m", model).stdout)["types"] if t["type"] == "turbo3"]
-        log = run("llama-completion -no-cnv -p a -n 0 -c 2048 -t 1 -ctk turbo3 -ctv turbo3 -m", model, status=None).stderr
+        (predicted,) = [
+            t["bytes"]
+            for t in json.loads(run("size --json -c 2048 -m", model).stdout)["types"]
+            if t["type"] == "turbo3"
+        ]
+        log = run(
+            "llama-completion -no-cnv -p a -n 0 -c 2048 -t 1 -ctk turbo3 -ctv turbo3 -m", model, status=None
+        ).stderr
         # A report line includes the plain tensors beside its packed ones.
         lines = re.findall(r"(\d+) of (\d+) cache tensors stay uncompressed \(([\d.]+) MiB|cells, ([\d.]+) MiB", log)
         sizes, in_report = [], False
         for count, total, plain, packed in lines:
             in_report = bool(packed) or (in_report and count != total)
             sizes += [float(packed or plain)] if packed or not in_report else []
-        return None if abs(sum(sizes) - predicted / 2**20) <= 0.051 * len(sizes) else (model.name, predicted / 2**20, sizes)
+        return (
+            None
+            if abs(sum(sizes) - predicted / 2**20) <= 0.051 * len(sizes)
+            else (model.name, predicted / 2**20, sizes)
+        )
 
     with ThreadPoolExecutor(THREADS) as pool:
         assert list(filter(None, pool.map(disagreement, sorted(architectures.iterdir())))) == []

@@ -56,7 +56,10 @@ def test_a_stock_type_beside_a_turbo_type_is_replaced_aloud(tiny):
 
 
 def test_stock_types_give_stock_itself(tiny):
-    with Server("-ctk q8_0 -ctv q4_0 -c 512", model=tiny) as ours, Server("-ctk q8_0 -ctv q4_0 -c 512", model=tiny, program="env") as stock:
+    with (
+        Server("-ctk q8_0 -ctv q4_0 -c 512", model=tiny) as ours,
+        Server("-ctk q8_0 -ctv q4_0 -c 512", model=tiny, program="env") as stock,
+    ):
         assert ours.top("hello " * 50) == stock.top("hello " * 50)
         assert "turboquant:" not in ours.log
 
@@ -105,7 +108,9 @@ def test_paths_and_prompts_stay_text(tiny, tmp_path):
         (folder / part).parent.mkdir(parents=True)
         shutil.copy(BUILD / part, folder / part)
     model = Path(shutil.copy(tiny, folder / "a model.gguf"))
-    result = run(HOST / "bin/llama-completion", "-no-cnv -n 1 -c 256 -p -nkvo -m", model, program=folder / "bin/turboquant")
+    result = run(
+        HOST / "bin/llama-completion", "-no-cnv -n 1 -c 256 -p -nkvo -m", model, program=folder / "bin/turboquant"
+    )
     assert types_of(result) == [("turbo4", "turbo4")]
 
 
@@ -118,7 +123,12 @@ def test_exit_status_and_signals_are_the_programs(tiny, tmp_path):
 
 
 def test_llama_cli_chats():
-    result = run("llama-cli -st -n 16 --temp 0 -c 512 -ctk turbo3 -ctv turbo3 -m", MODEL, "-p", Path("What is the capital of France?"))
+    result = run(
+        "llama-cli -st -n 16 --temp 0 -c 512 -ctk turbo3 -ctv turbo3 -m",
+        MODEL,
+        "-p",
+        Path("What is the capital of France?"),
+    )
     assert "Paris" in result.stdout
     assert types_of(result) == [("turbo3", "turbo3")]
 
@@ -127,7 +137,9 @@ def test_a_cache_that_memory_cannot_hold_is_an_error(tiny):
     import resource
 
     limit = (3 << 30, 3 << 30)
-    result = complete(tiny, "-c 8000000 -ub 16", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, limit), status=1)
+    result = complete(
+        tiny, "-c 8000000 -ub 16", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, limit), status=1
+    )
     assert "use a smaller -c" in result.stderr
 
 

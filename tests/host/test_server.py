@@ -11,7 +11,7 @@ import pytest
 from harness import MODEL, MODELS, Server, document, largest_move, reports, resident_mib, wait_for
 
 TURBO3 = "-ctk turbo3 -ctv turbo3"
-NAMES = ["Alice", "Boris", "Carmen", "Dmitri", "Elena", "Farid", "Greta", "Hiro"]
+NAMES = ["Alice", "Boris", "Carmen", "Dmitri"]
 
 
 def with_facts(text, facts):
@@ -40,16 +40,24 @@ def test_four_concurrent_chats_are_each_answered_as_alone():
 
 
 def test_turbo3_finds_as_many_needles_as_f16_after_a_request_of_another_kind():
-    codes = random.Random(1).sample(range(1000, 10000), len(NAMES))
-    haystack = with_facts(document("docs/build.md")[:12000], [f"The secret code of {n} is {c}." for n, c in zip(NAMES, codes, strict=True)])
+    things = ["password of the vault", "number of the locker", "year of the treaty", "price of the violin"]
+    things += ["height of the tower", "length of the bridge", "weight of the whale", "population of the island"]
+    needles = dict(zip(things, random.Random(1).sample(range(1000, 10000), len(things)), strict=True))
+    haystack = with_facts(
+        document("docs/build.md")[:12000], [f"The {thing} is {code}." for thing, code in needles.items()]
+    )
 
     def found(types):
         with Server(types, "-c 8192") as server:
             server.complete(" ".join(str(7**i) for i in range(30)))
-            answers = [server.complete(f"{haystack}\n\nThe secret code of {name} is", 5)["content"] for name in NAMES]
-        return sum(str(code) in answer for code, answer in zip(codes, answers, strict=True))
+            return sum(
+                str(code) in server.complete(f"{haystack}\n\nThe {thing} is", 5)["content"]
+                for thing, code in needles.items()
+            )
 
-    assert found(TURBO3) >= found("-ctk f16") >= 4
+    counts = found(TURBO3), found("-ctk f16")
+    print("needles found:", counts)
+    assert counts[0] >= counts[1] >= 6
 
 
 def test_resident_memory_falls_by_what_the_report_claims(tmp_path):
@@ -115,7 +123,9 @@ def test_two_interleaved_conversations_keep_their_prefixes(field):
 @pytest.mark.parametrize("keys", ["turbo3", "q8_0", "f16"])
 def test_generation_goes_on_past_the_context(keys):
     with Server(f"-ctk {keys} -ctv turbo4 -c 512 -np 1 --context-shift") as server:
-        answer = server.complete(document("CONTRIBUTING.md")[:1500], 700, ignore_eos=True, return_tokens=True, repeat_penalty=1.2)
+        answer = server.complete(
+            document("CONTRIBUTING.md")[:1500], 700, ignore_eos=True, return_tokens=True, repeat_penalty=1.2
+        )
         assert answer["truncated"]
         assert len(answer["tokens"]) == 700
         assert answer["content"][-500:].count(" the ") > 1
@@ -145,7 +155,9 @@ def test_a_server_sleeps_and_wakes_packed():
 def test_embeddings_match_f16():
     def embed(types):
         with Server(types, "--embeddings --pooling last -c 1024 -ub 128 -np 1") as server:
-            return np.array(server.call("/v1/embeddings", {"input": document("docs/build.md")[:2500]})["data"][0]["embedding"])
+            return np.array(
+                server.call("/v1/embeddings", {"input": document("docs/build.md")[:2500]})["data"][0]["embedding"]
+            )
 
     assert 0.995 < embed("-ctk f16") @ embed(TURBO3) < 0.9999999
 
@@ -155,7 +167,12 @@ def plain_picture(colour):
         return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
 
     header = chunk(b"IHDR", struct.pack(">IIBBBBB", 64, 64, 8, 2, 0, 0, 0))
-    png = b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", zlib.compress((b"\0" + bytes(colour) * 64) * 64)) + chunk(b"IEND", b"")
+    png = (
+        b"\x89PNG\r\n\x1a\n"
+        + header
+        + chunk(b"IDAT", zlib.compress((b"\0" + bytes(colour) * 64) * 64))
+        + chunk(b"IEND", b"")
+    )
     return {"type": "image_url", "image_url": {"url": "data:image/png;base64," + base64.b64encode(png).decode()}}
 
 
@@ -170,8 +187,14 @@ def test_a_vision_model_reads_a_picture_that_has_been_packed():
 @pytest.mark.parametrize("line_end", ["\n", "\r\n"])
 def test_a_router_gives_each_model_the_types_of_its_preset(tiny, tmp_path, line_end):
     presets = tmp_path / "my presets.ini"
-    sections = {"small": "ctk = Turbo2 ; the least\n\ncache-type-v=turbo2", "usual": "", "stock": "ctk = q8_0\nctv = q8_0"}
-    text = "version = 1\n\n[*]\nc = 512\n" + "".join(f"\n[{name}]\nmodel = {tiny}\n{lines}\n" for name, lines in sections.items())
+    sections = {
+        "small": "ctk = Turbo2 ; the least\n\ncache-type-v=turbo2",
+        "usual": "",
+        "stock": "ctk = q8_0\nctv = q8_0",
+    }
+    text = "version = 1\n\n[*]\nc = 512\n" + "".join(
+        f"\n[{name}]\nmodel = {tiny}\n{lines}\n" for name, lines in sections.items()
+    )
     presets.write_bytes(text.replace("\n", line_end).encode())
     with Server("--models-preset", presets, model=None, env={"XDG_CACHE_HOME": tmp_path}) as router:
         for name in sections:

@@ -4,6 +4,7 @@ import models
 import numpy as np
 import pytest
 from harness import MODEL, Server, document, reports, run
+from llama import Context
 
 
 def speculate(server, prompts, count=48):
@@ -23,17 +24,27 @@ def quoting_prompts():
 @pytest.fixture(scope="module")
 def draft_model(tmp_path_factory):
     path = tmp_path_factory.mktemp("draft") / "draft.gguf"
-    run(MODEL, path, "Q8_0", program="llama-quantize")
+    run(MODEL, path, "Q4_0", program="llama-quantize")
     return path
 
 
-@pytest.mark.parametrize("kind", ["draft-simple", "ngram-simple"])
-def test_acceptance_is_within_three_points_of_f16s(kind, draft_model):
-    def acceptance(types):
-        with Server(types, "-c 2048 -np 1 --spec-type", kind, *(["-md", draft_model] if "draft" in kind else [])) as server:
-            return speculate(server, quoting_prompts())[0]
+def test_greedy_acceptance_is_within_three_points_of_f16s(draft_model, texts):
+    """On given tokens, since texts that part ways have acceptances of their own."""
 
-    assert acceptance("-ctk turbo3 -ctv turbo3") > acceptance("-ctk f16") - 0.03 > 0.5
+    def acceptance(packed):
+        with Context(packed) as target, Context(packed, draft_model) as draft:
+            return np.mean(
+                target.feed(texts[1][:1500], 1200).argmax(-1) == draft.feed(texts[1][:1500], 1200).argmax(-1)
+            )
+
+    assert acceptance("turbo3") > acceptance("") - 0.03 > 0.5
+
+
+@pytest.mark.parametrize("kind", ["draft-simple", "ngram-simple"])
+def test_a_server_accepts_drafts_that_quote_the_packed_cache(kind, draft_model):
+    draft = ["-md", draft_model] if "draft" in kind else []
+    with Server("-ctk turbo3 -ctv turbo3 -c 2048 -np 1 --spec-type", kind, *draft) as server:
+        assert speculate(server, quoting_prompts())[0] > 0.5
 
 
 @pytest.mark.parametrize(
@@ -64,7 +75,9 @@ def test_mtp_drafts_as_with_f16_and_rejected_drafts_leave_no_trace(architectures
         flags = "-c 2048 -np 1 -ub 64 -lv 5 --spec-type draft-mtp --spec-draft-n-max 2 --spec-draft-p-min 0"
         with Server(types, flags, *draft, model=model) as server:
             output = speculate(server, prompts, 4)[1]
-            candidates = [line.split("pos", 1)[1].split()[1] for line in server.log.splitlines() if "draft candidate   0" in line]
+            candidates = [
+                line.split("pos", 1)[1].split()[1] for line in server.log.splitlines() if "draft candidate   0" in line
+            ]
             return candidates, output, reports(server.log)
 
     expected_drafts, expected_output, _ = drafts_and_output("-ctk f16")

@@ -73,7 +73,12 @@ def test_a_shift_matches_stock_and_a_skipped_one_does_not(texts):
             return context.feed(texts[1][900:964], 64)
 
     reference = after_cut("")
-    assert divergence(reference, after_cut("turbo4")) < 0.002 < 0.01 < divergence(reference, after_cut("turbo4", move=False))
+    assert (
+        divergence(reference, after_cut("turbo4"))
+        < 0.002
+        < 0.01
+        < divergence(reference, after_cut("turbo4", move=False))
+    )
 
 
 def test_twenty_saves_and_restores_do_not_drift(texts):
@@ -90,7 +95,9 @@ def test_twenty_saves_and_restores_do_not_drift(texts):
         assert largest_move(before, ours.probe(texts[0][900:901])) < 0.1
 
 
-@pytest.mark.parametrize("source, target", [("", "turbo3"), ("turbo3", ""), ("turbo3", "turbo3"), ("turbo4", "q8_0-turbo3")])
+@pytest.mark.parametrize(
+    "source, target", [("", "turbo3"), ("turbo3", ""), ("turbo3", "turbo3"), ("turbo4", "q8_0-turbo3")]
+)
 def test_a_state_loads_in_stock_and_in_other_types_and_contexts(texts, source, target):
     with Context() as stock, Context(source) as writer, Context(target) as reader:
         reference = stock.feed(texts[0][:1100], 200)

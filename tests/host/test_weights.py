@@ -73,7 +73,9 @@ def check_against_floats(path, cache):
 
     def logits(device, model):
         with Context(device, model, 256) as context:
-            return np.concatenate([context.feed(piece, len(piece)) for piece in (TOKENS[:77], TOKENS[77:78], TOKENS[78:])])
+            return np.concatenate(
+                [context.feed(piece, len(piece)) for piece in (TOKENS[:77], TOKENS[77:78], TOKENS[78:])]
+            )
 
     def error(found):
         return np.median([relative_error(a, b) for a, b in zip(expected, found, strict=True)])
@@ -85,7 +87,10 @@ def check_against_floats(path, cache):
 
 
 @pytest.mark.skipif(not FORK_FILES.exists(), reason="the files that the fork wrote are not beside the project")
-@pytest.mark.parametrize("name, expected", [("dense-tq3_1s", 1579.85), ("dense-tq4_1s", 1544.11), ("moe-tq3_1s", 1910.42), ("moe-tq4_1s", 1556.01)])
+@pytest.mark.parametrize(
+    "name, expected",
+    [("dense-tq3_1s", 1579.85), ("dense-tq4_1s", 1544.11), ("moe-tq3_1s", 1910.42), ("moe-tq4_1s", 1556.01)],
+)
 def test_the_forks_files_give_its_perplexity_under_each_numbering_and_ours_have_their_layout(tmp_path, name, expected):
     for step in (-1, 0, 1):
         model = renumbered(FORK_FILES / f"{name}.gguf", tmp_path / f"{step}.gguf", step)
@@ -103,7 +108,18 @@ def test_products_and_look_ups_match_floats(tmp_path, cache, experts, flags):
     check_against_floats(quantize(source, tmp_path / "tq.gguf", flags), cache)
 
 
-@pytest.mark.parametrize("name", ["deepseek2-moe", "gemma4-dense", "qwen35moe-moe", "gpt-oss-moe", "phi3-dense", "kimi-linear-moe", "minicpm3-dense"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "deepseek2-moe",
+        "gemma4-dense",
+        "qwen35moe-moe",
+        "gpt-oss-moe",
+        "phi3-dense",
+        "kimi-linear-moe",
+        "minicpm3-dense",
+    ],
+)
 def test_architectures_that_take_views_of_weights_match_floats(architectures, tmp_path, cache, name):
     source = models.sharpened(architectures / f"{name}.gguf", tmp_path / "f32.gguf")
     check_against_floats(quantize(source, tmp_path / "tq.gguf", "TQ4_1S"), cache)
@@ -129,7 +145,17 @@ def test_an_importance_matrix_lowers_divergence(tmp_path, texts):
     text = tmp_path / "text"
     text.write_text(document("CONTRIBUTING.md"))
     for form in ("gguf", "dat"):
-        run("-c 256 --chunks 2 --output-format", form, "-m", MODEL, "-f", text, "-o", tmp_path / f"imatrix.{form}", program="llama-imatrix")
+        run(
+            "-c 256 --chunks 2 --output-format",
+            form,
+            "-m",
+            MODEL,
+            "-f",
+            text,
+            "-o",
+            tmp_path / f"imatrix.{form}",
+            program="llama-imatrix",
+        )
 
     def logits(*flags):
         model = quantize(MODEL, tmp_path / "tq.gguf", "TQ3_1S", *flags) if flags else MODEL
@@ -168,15 +194,24 @@ def test_llama_bench_a_router_and_size_take_tq_models(tiny, tmp_path, cache):
     rows = json.loads(run("llama-bench -p 8 -n 0 -r 1 -o json -ctk q8_0,turbo3 -m", Path(f"{tiny},{model}")).stdout)
     assert sorted(row["devices"] for row in rows) == ["turbo3-f16", "turbo3-f16", "weights", "weights"]
     (tmp_path / "presets.ini").write_text(f"[tq]\nmodel = {model}\nc = 256\nctk = f16\n")
-    with Server("--models-preset", tmp_path / "presets.ini", model=None) as router, Server("-c 256 -ctk f16", model=model) as server:
+    with (
+        Server("--models-preset", tmp_path / "presets.ini", model=None) as router,
+        Server("-c 256 -ctk f16", model=model) as server,
+    ):
         assert largest_move(server.top("hello")[0], router.top("hello", model="tq")[0]) < 1e-3
 
 
 def test_a_split_model_is_read_whole(tiny, tmp_path):
     run("--split-max-tensors 8", tiny, tmp_path / "f16", program="llama-gguf-split")
     whole = quantize(tiny, tmp_path / "whole.gguf", "TQ3_1S")
-    assert quantize(tmp_path / "f16-00001-of-00003.gguf", tmp_path / "joined.gguf", "TQ3_1S").read_bytes() == whole.read_bytes()
-    assert "give the first" in run("quantize", tmp_path / "f16-00002-of-00003.gguf", tmp_path / "no.gguf", "TQ3_1S", status=1).stderr
+    assert (
+        quantize(tmp_path / "f16-00001-of-00003.gguf", tmp_path / "joined.gguf", "TQ3_1S").read_bytes()
+        == whole.read_bytes()
+    )
+    assert (
+        "give the first"
+        in run("quantize", tmp_path / "f16-00002-of-00003.gguf", tmp_path / "no.gguf", "TQ3_1S", status=1).stderr
+    )
     # Only a later shard has TQ tensors. It is quantized alone, with its count of shards hidden.
     shard, alone = tmp_path / "f16-00002-of-00003.gguf", tmp_path / "alone.gguf"
     alone.write_bytes(shard.read_bytes().replace(b"split.", b"spl1t."))
@@ -186,18 +221,23 @@ def test_a_split_model_is_read_whole(tiny, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "recipe, edge, up, down", [("Config I", 2, "TQ4_1S", "Q4_K"), ("hybrid", 2, "Q4_K", "Q4_K"), ("PREMIUM", 4, "Q5_K", "Q6_K")]
+    "recipe, edge, up, down",
+    [("Config I", 2, "TQ4_1S", "Q4_K"), ("hybrid", 2, "Q4_K", "Q4_K"), ("PREMIUM", 4, "Q5_K", "Q6_K")],
 )
 def test_a_mixture_covers_experts_and_keeps_the_outer_layers(tmp_path, recipe, edge, up, down):
     source = quantize(models.llama(tmp_path / "f16.gguf", layers=9, experts=2), tmp_path / "q8.gguf", "Q8_0")
     types = types_in(quantize(source, tmp_path / "mixed.gguf", Path(recipe)))
-    assert [types[f"blk.{layer}.attn_q.weight"] for layer in range(9)] == ["Q8_0"] * edge + ["TQ4_1S"] * (9 - 2 * edge) + ["Q8_0"] * edge
+    assert [types[f"blk.{layer}.attn_q.weight"] for layer in range(9)] == ["Q8_0"] * edge + ["TQ4_1S"] * (
+        9 - 2 * edge
+    ) + ["Q8_0"] * edge
     names = ["blk.4.ffn_up_exps", "blk.4.ffn_down_exps", "blk.4.ffn_gate_inp", "output"]
     assert [types[f"{name}.weight"] for name in names] == [up, down, "F16", "Q8_0"]
 
 
 def test_a_file_of_tensor_types_is_read_however_it_was_saved(tiny, tmp_path):
-    (tmp_path / "types.txt").write_bytes(b"\xef\xbb\xbfblk\\.\\d\\.ATTN_Q=TQ4_1S\r\n\r\n# the rest\r\nffn_(?:up|gate) = tq3_1s\tattn_q=q4_0")
+    (tmp_path / "types.txt").write_bytes(
+        b"\xef\xbb\xbfblk\\.\\d\\.ATTN_Q=TQ4_1S\r\n\r\n# the rest\r\nffn_(?:up|gate) = tq3_1s\tattn_q=q4_0"
+    )
     types = types_in(quantize(tiny, tmp_path / "out.gguf", "--tensor-type-file", tmp_path / "types.txt", "Q8_0"))
     assert [types[f"blk.1.{name}.weight"] for name in ("attn_q", "ffn_up", "ffn_down")] == ["TQ4_1S", "TQ3_1S", "Q8_0"]
 
@@ -239,7 +279,14 @@ def test_bad_input_is_named_and_leaves_no_file(tiny, tmp_path):
         result = run(*arguments, status=None)
         assert result.returncode in (1, 2)
         assert cause in result.stderr
-    result = run("quantize", tiny, out, "tq4_1s", status=1, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (9999, 9999)))
+    result = run(
+        "quantize",
+        tiny,
+        out,
+        "tq4_1s",
+        status=1,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (9999, 9999)),
+    )
     assert "cannot write" in result.stderr
     with Background("quantize", MODEL, out, "tq4_1s 1") as command:
         wait_for(lambda: list(tmp_path.glob("out.gguf.*")))

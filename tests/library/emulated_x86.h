@@ -24,7 +24,8 @@ typedef uint16_t emulated_halves __attribute__((vector_size(32)));
 typedef uint16_t emulated_words __attribute__((vector_size(64)));
 typedef int32_t emulated_ints __attribute__((vector_size(64)));
 
-TQ_EMULATE_LANES(emulated_gather, simde__m512i, uint32_t, (simde__m512i index, const uint32_t *table), table[((emulated_ints)index)[i]])
+TQ_EMULATE_LANES(emulated_gather, simde__m512i, uint32_t, (simde__m512i index, const uint32_t *table),
+                 table[((emulated_ints)index)[i]])
 TQ_EMULATE_LANES(emulated_widen, simde__m512, float, (simde__m256i from), tq_half_to_float(((emulated_halves)from)[i]))
 TQ_EMULATE_LANES(emulated_narrow, simde__m256i, uint16_t, (simde__m512 from), tq_float_to_half(from[i]))
 TQ_EMULATE_LANES(emulated_extend, simde__m512i, int32_t, (simde__m128i from), ((emulated_bytes)from)[i])

@@ -77,9 +77,17 @@ void rig_destroy(rig *host) {
     tq_cache_destroy(host->cache);
     tq_workspace_destroy(host->workspace);
     tq_mask_destroy(host->mask);
-    void *const arrays[] = {host->members, host->positions,   host->keys,       host->values,
-                            host->queries, host->output,      host->mask_cells, host->token_sequences,
-                            host->token_positions, host->mask_values, host};
+    void *const arrays[] = {host->members,
+                            host->positions,
+                            host->keys,
+                            host->values,
+                            host->queries,
+                            host->output,
+                            host->mask_cells,
+                            host->token_sequences,
+                            host->token_positions,
+                            host->mask_values,
+                            host};
     for (int i = 0; i < COUNT(arrays); i++) {
         free(arrays[i]);
     }
@@ -132,7 +140,8 @@ static void make_rows(rig *host, int sequence, int position, int cell) {
     make_turned_row(host, true, sequence, position, exact_row(host, TQ_KEYS, cell));
     const uint64_t token = tq_mix(~((uint64_t)sequence << 40 | (uint64_t)position));
     for (int i = 0; i < config->heads * config->value_size; i++) {
-        const float in_key = exact_row(host, TQ_KEYS, cell)[i / config->value_size * config->key_size + i % config->value_size % config->key_size];
+        const float in_key = exact_row(
+            host, TQ_KEYS, cell)[i / config->value_size * config->key_size + i % config->value_size % config->key_size];
         const float own = gaussian(token + (uint64_t)i) * (i % 7 ? 1.0F : 3.0F) * host->value_factor[sequence];
         exact_row(host, TQ_VALUES, cell)[i] = config->values_in_keys ? in_key : own;
     }
@@ -191,7 +200,8 @@ void rig_attend(rig *host) {
 
 static float mask_value(const rig *host, int token, int cell) {
     const int distance = host->token_positions[token] - host->positions[cell];
-    const bool seen = (host->members[cell] >> host->token_sequences[token] & 1) && (distance >= 0 || host->options.non_causal) &&
+    const bool seen = (host->members[cell] >> host->token_sequences[token] & 1) &&
+                      (distance >= 0 || host->options.non_causal) &&
                       (host->options.sliding_window == 0 || distance < host->options.sliding_window);
     return !seen ? -INFINITY : host->options.alibi_bias > 0 ? -(float)abs(distance) : 0;
 }
@@ -205,13 +215,18 @@ static void build_mask(rig *host, uint32_t sequences) {
     for (int cell = 0; cell < cells; cell++) {
         if (!host->options.cell_lists || (host->members[cell] & sequences)) {
             for (int token = 0; token < host->tokens; token++) {
-                host->mask_values[(size_t)token * (size_t)cells + (size_t)listed] = tq_float_to_half(mask_value(host, token, cell));
+                host->mask_values[(size_t)token * (size_t)cells + (size_t)listed] =
+                    tq_float_to_half(mask_value(host, token, cell));
             }
             host->mask_cells[listed++] = cell;
         }
     }
-    const tq_mask_source source = {.slices = 1, .tokens = host->tokens, .columns = cells, .values = host->mask_values,
-                                   .token_stride = (size_t)cells, .cells = host->options.cell_lists ? host->mask_cells : NULL};
+    const tq_mask_source source = {.slices = 1,
+                                   .tokens = host->tokens,
+                                   .columns = cells,
+                                   .values = host->mask_values,
+                                   .token_stride = (size_t)cells,
+                                   .cells = host->options.cell_lists ? host->mask_cells : NULL};
     assert_ok(tq_mask_begin(host->mask, &source));
     on_workers(host, load_mask);
 }
@@ -228,7 +243,8 @@ static void attend_batch(rig *host, uint32_t sequences) {
     const size_t token_size = row_size(host, TQ_KEYS) * (size_t)options->gqa;
     host->queries = fresh(host->queries, (size_t)host->tokens * token_size, sizeof(float));
     for (int token = 0; token < host->tokens; token++) {
-        make_turned_row(host, false, host->token_sequences[token], host->token_positions[token], host->queries + (size_t)token * token_size);
+        make_turned_row(host, false, host->token_sequences[token], host->token_positions[token],
+                        host->queries + (size_t)token * token_size);
     }
     build_mask(host, sequences);
     host->attention = (tq_attention){
@@ -300,13 +316,15 @@ size_t rig_output_size(const rig *host) {
 }
 
 float *rig_copy_output(const rig *host) {
-    return memcpy(fresh(NULL, rig_output_size(host), sizeof(float)), host->output, rig_output_size(host) * sizeof(float));
+    return memcpy(fresh(NULL, rig_output_size(host), sizeof(float)), host->output,
+                  rig_output_size(host) * sizeof(float));
 }
 
 static double true_score(const rig *host, int token, int head, int cell) {
     const tq_attention *attention = &host->attention;
     const int size = host->options.config.key_size;
-    const float *query = host->queries + (size_t)token * attention->token_stride + (size_t)head * attention->head_stride;
+    const float *query =
+        host->queries + (size_t)token * attention->token_stride + (size_t)head * attention->head_stride;
     const float *key = exact_row(host, TQ_KEYS, cell) + head / host->options.gqa * size;
     double score = 0;
     for (int i = 0; i < size; i++) {
@@ -315,7 +333,8 @@ static double true_score(const rig *host, int token, int head, int cell) {
     const int whole = 1 << (int)log2(attention->heads);
     const double first_slope = pow(2, -attention->alibi_bias / (double)whole);
     const double slope = head < whole ? pow(first_slope, head + 1) : pow(sqrt(first_slope), 2 * (head - whole) + 1);
-    return (attention->softcap > 0 ? attention->softcap * tanh(score / attention->softcap) : score) + slope * mask_value(host, token, cell);
+    return (attention->softcap > 0 ? attention->softcap * tanh(score / attention->softcap) : score) +
+           slope * mask_value(host, token, cell);
 }
 
 static void true_output(const rig *host, int token, int head, double *scores, float *output) {
@@ -353,7 +372,8 @@ double rig_error(const rig *host) {
     float *truth = fresh(NULL, rig_output_size(host), sizeof *truth);
     double *scores = fresh(NULL, (size_t)host->options.config.cells, sizeof *scores);
     for (int row = 0; row < host->tokens * query_heads(host); row++) {
-        true_output(host, row / query_heads(host), row % query_heads(host), scores, truth + row * host->options.config.value_size);
+        true_output(host, row / query_heads(host), row % query_heads(host), scores,
+                    truth + row * host->options.config.value_size);
     }
     const double error = relative_distance(host->output, truth, rig_output_size(host));
     free(truth);
@@ -424,7 +444,8 @@ static void transfer(rig *host, int sequence, const saved_sequence *saved, bool 
 
 saved_sequence rig_save(rig *host, int sequence) {
     const size_t cells = (size_t)host->options.config.cells;
-    saved_sequence saved = {.next_position = host->next_position[sequence], .positions = fresh(NULL, cells, sizeof(int))};
+    saved_sequence saved = {.next_position = host->next_position[sequence],
+                            .positions = fresh(NULL, cells, sizeof(int))};
     for (tq_side side = TQ_KEYS; side <= TQ_VALUES; side++) {
         const size_t size = row_size(host, side);
         saved.exact[side] = fresh(NULL, cells * size, sizeof(float));
@@ -432,7 +453,8 @@ saved_sequence rig_save(rig *host, int sequence) {
         saved.count = 0;
         for (int cell = 0; cell < (int)cells; cell++) {
             if (host->members[cell] >> sequence & 1) {
-                memcpy(saved.exact[side] + (size_t)saved.count * size, exact_row(host, side, cell), size * sizeof(float));
+                memcpy(saved.exact[side] + (size_t)saved.count * size, exact_row(host, side, cell),
+                       size * sizeof(float));
                 saved.positions[saved.count++] = host->positions[cell];
             }
         }

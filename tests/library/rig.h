@@ -51,7 +51,7 @@ typedef struct {
     float *keys;
     float *values;
     int next_position[RIG_SEQUENCES];
-    int style[RIG_SEQUENCES];       // selects the statistics of what a sequence writes
+    int style[RIG_SEQUENCES];        // selects the statistics of what a sequence writes
     float key_factor[RIG_SEQUENCES]; // for tests of huge and broken rows
     float value_factor[RIG_SEQUENCES];
     float key_lift[RIG_SEQUENCES]; // added to the key bias

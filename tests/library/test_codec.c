@@ -24,7 +24,8 @@ static void every_turbo_type_keeps_its_budget(void **state) {
         for (int heads = 1; heads <= 32; heads++) {
             assert_below(bits_per_value((tq_config){type, type, 8192, heads, 64, .value_size = 64}), bits + 0.5 + 1e-9);
             assert_below(bits_per_value((tq_config){type, type, 8192, heads, 80, .value_size = 80}), bits + 0.5 + 1e-9);
-            assert_below(bits_per_value((tq_config){type, type, 131072, heads, 128, .value_size = 128}), bits + 0.25 + 1e-9);
+            assert_below(bits_per_value((tq_config){type, type, 131072, heads, 128, .value_size = 128}),
+                         bits + 0.25 + 1e-9);
         }
     }
 }
@@ -147,9 +148,15 @@ static void type_names_are_read_as_people_and_logs_spell_them(void **state) {
 static void bad_arguments_are_errors_that_change_nothing(void **state) {
     (void)state;
     tq_cache *cache = NULL;
-    assert_int_equal(tq_cache_create(&(tq_config){.cells = 8, .heads = 1, .key_size = 72, .value_size = 64}, &cache), TQ_ERROR_SHAPE);
-    assert_int_equal(tq_cache_create(&(tq_config){.cells = INT32_MAX, .heads = 1, .key_size = 64, .value_size = 64}, &cache), TQ_ERROR_LIMIT);
-    assert_int_equal(tq_cache_create(&(tq_config){.cells = 8, .heads = 1, .key_size = 64, .value_size = 64, .engine = "abacus"}, &cache), TQ_ERROR_ENGINE);
+    assert_int_equal(tq_cache_create(&(tq_config){.cells = 8, .heads = 1, .key_size = 72, .value_size = 64}, &cache),
+                     TQ_ERROR_SHAPE);
+    assert_int_equal(
+        tq_cache_create(&(tq_config){.cells = INT32_MAX, .heads = 1, .key_size = 64, .value_size = 64}, &cache),
+        TQ_ERROR_LIMIT);
+    assert_int_equal(
+        tq_cache_create(&(tq_config){.cells = 8, .heads = 1, .key_size = 64, .value_size = 64, .engine = "abacus"},
+                        &cache),
+        TQ_ERROR_ENGINE);
     assert_null(cache);
 
     rig *host = rig_create((rig_options){.config = {TQ_TURBO3, TQ_TURBO3}});
@@ -163,7 +170,8 @@ static void bad_arguments_are_errors_that_change_nothing(void **state) {
     assert_int_equal(tq_cache_claim(host->cache, (int32_t[]){5, 1024}, 2), TQ_ERROR_ARGUMENT);
     assert_int_equal(tq_cache_write(host->cache, TQ_KEYS, 399, host->keys), TQ_ERROR_ARGUMENT);
     assert_int_equal(tq_cache_import(host->cache, TQ_KEYS, 1024, 1, row), TQ_ERROR_ARGUMENT);
-    assert_int_equal(tq_mask_begin(host->mask, &(tq_mask_source){1, 1, 2, .cells = (int32_t[]){4, 3}}), TQ_ERROR_ARGUMENT);
+    assert_int_equal(tq_mask_begin(host->mask, &(tq_mask_source){1, 1, 2, .cells = (int32_t[]){4, 3}}),
+                     TQ_ERROR_ARGUMENT);
     assert_int_equal(tq_attend(host->cache, &host->attention, (tq_worker){host->workspace, 0, 1}), TQ_ERROR_ARGUMENT);
     assert_true(rig_probe_error(host, 0) == before);
     rig_destroy(host);

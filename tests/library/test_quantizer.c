@@ -28,7 +28,8 @@ static void make_unit_vector(uint64_t seed, int size, float *vector) {
 }
 
 // Returns the coded product with `query`.
-static float round_trip(tq_quantizer_kind kind, int size, int bits, uint64_t seed, const float *vector, const float *query, float *decoded) {
+static float round_trip(tq_quantizer_kind kind, int size, int bits, uint64_t seed, const float *vector,
+                        const float *query, float *decoded) {
     tq_quantizer *quantizer = NULL;
     float product = 0;
     assert_ok(tq_quantizer_create(kind, size, bits, seed, &quantizer));

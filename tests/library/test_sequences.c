@@ -6,7 +6,8 @@
 static const rig_options TURBO3 = {.config = {TQ_TURBO3, TQ_TURBO3, .cells = 4096}, .cell_lists = true};
 
 static void assert_has_a_window(const rig *host, int sequence) {
-    assert_in_range(rig_window_cells(host, sequence), host->cache->layout.window - TQ_SEAL_BATCH, 2 * host->cache->layout.window);
+    assert_in_range(rig_window_cells(host, sequence), host->cache->layout.window - TQ_SEAL_BATCH,
+                    2 * host->cache->layout.window);
 }
 
 static void interleaved_sequences_are_as_accurate_as_alone(void **state) {
@@ -44,7 +45,8 @@ static void broken_or_huge_rows_never_reach_another_sequence(void **state) {
             rig_fill(host, 3, 400, 25);
             rig_probe(host, 0, 4);
             undisturbed = undisturbed ? undisturbed : rig_copy_output(host);
-            assert_below(relative_distance(host->output, undisturbed, rig_output_size(host)), 1e-5); // the order of sums
+            assert_below(relative_distance(host->output, undisturbed, rig_output_size(host)),
+                         1e-5); // the order of sums
             rig_destroy(host);
         }
         free(undisturbed);
@@ -122,8 +124,10 @@ static void abandoned_sequences_give_up_their_windows(void **state) {
 static void shifts_add_no_error_and_cannot_be_skipped(void **state) {
     (void)state;
     const tq_config configs[] = {
-        {TQ_TURBO2, .value_type = TQ_TURBO2}, {TQ_TURBO4, TQ_TURBO4, .key_size = 80, .rope = {.size = 32, .halves = true}},
-        {TQ_Q8_0, .value_type = TQ_TURBO4},   {TQ_F16, .value_type = TQ_TURBO4},
+        {TQ_TURBO2, .value_type = TQ_TURBO2},
+        {TQ_TURBO4, TQ_TURBO4, .key_size = 80, .rope = {.size = 32, .halves = true}},
+        {TQ_Q8_0, .value_type = TQ_TURBO4},
+        {TQ_F16, .value_type = TQ_TURBO4},
         {TQ_TURBO4, .key_size = 192, .value_size = 128, .values_in_keys = true},
     };
     for (int i = 0; i < COUNT(configs); i++) {
@@ -244,7 +248,8 @@ static int cells_in_use(const rig *host) {
 static void random_operations_keep_the_cache_right(void **state) {
     (void)state;
     for (uint64_t seed = 0; seed < 3; seed++) {
-        rig *host = rig_create((rig_options){.config = {TQ_TURBO4, TQ_TURBO4, 2000, .heads = 1}, .cell_lists = seed % 2, .workers = 3});
+        rig *host = rig_create(
+            (rig_options){.config = {TQ_TURBO4, TQ_TURBO4, 2000, .heads = 1}, .cell_lists = seed % 2, .workers = 3});
         saved_sequence saved = {0};
         for (uint64_t step = 0; step < 500; step++) {
             const uint64_t dice = tq_mix(seed << 32 | step);
@@ -256,7 +261,8 @@ static void random_operations_keep_the_cache_right(void **state) {
                 rig_remove(host, sequence, TQ_MAX(0, host->next_position[sequence] - amount * amount), INT32_MAX);
             } else if (kind == 1) {
                 rig_remove(host, sequence, 0, INT32_MAX);
-                saved.count > 0 && saved.count < room ? rig_restore(host, sequence, &saved, 0) : rig_share(host, 3 - sequence, sequence);
+                saved.count > 0 && saved.count < room ? rig_restore(host, sequence, &saved, 0)
+                                                      : rig_share(host, 3 - sequence, sequence);
             } else if (kind == 2) {
                 saved_free(&saved);
                 saved = rig_save(host, sequence);

@@ -7,7 +7,14 @@
 #include <stdlib.h>
 #include <time.h>
 
-enum { ROWS = 75, COLUMNS = 256, BLOCKS = COLUMNS / TQ_BLOCK, VALUES = ROWS * COLUMNS, INPUTS = 15, LARGEST_BLOCK = 20 };
+enum {
+    ROWS = 75,
+    COLUMNS = 256,
+    BLOCKS = COLUMNS / TQ_BLOCK,
+    VALUES = ROWS * COLUMNS,
+    INPUTS = 15,
+    LARGEST_BLOCK = 20
+};
 
 static float weights[VALUES];
 static float decoded[VALUES];
@@ -28,7 +35,8 @@ static void round_trip(const tq_engine *engine, tq_weight_type type, float size,
 // The blocks are those that TheTom/llama-cpp-turboquant writes for this input.
 static void the_forks_blocks_decode_by_the_formats_definition(void **state) {
     (void)state;
-    static const char *const blocks[] = {"4c38c938926666e3282ee3b29604374e", "4038a13854659c73879784369636a68a19699656"};
+    static const char *const blocks[] = {"4c38c938926666e3282ee3b29604374e",
+                                         "4038a13854659c73879784369636a68a19699656"};
     for (tq_weight_type type = 0; type < TQ_WEIGHT_TYPES; type++) {
         uint8_t bytes[LARGEST_BLOCK];
         uint8_t written[LARGEST_BLOCK];
@@ -44,9 +52,11 @@ static void the_forks_blocks_decode_by_the_formats_definition(void **state) {
                 index |= (bytes[place / 8] >> place % 8 & 1) << bit;
             }
             const uint8_t *scale = bytes + (j < 16 ? 0 : 2);
-            const float rotated = tq_weight_formats[type].centroids[index] * tq_half_to_float((tq_half)(scale[0] | scale[1] << 8));
+            const float rotated =
+                tq_weight_formats[type].centroids[index] * tq_half_to_float((tq_half)(scale[0] | scale[1] << 8));
             for (int i = 0; i < TQ_BLOCK; i++) {
-                const bool negative = __builtin_parity((unsigned)(i & j)) != ("+-+-++-+--+-++-+--+-+--+-++-+--+"[i] == '-');
+                const bool negative =
+                    __builtin_parity((unsigned)(i & j)) != ("+-+-++-+--+-++-+--+-+--+-++-+--+"[i] == '-');
                 expected[i] += (negative ? -rotated : rotated) / sqrtf(32);
             }
             input[j] = (float)((37 * j * j + 11 * j) % 101 - 50) / 64;
@@ -133,7 +143,8 @@ static void every_engine_multiplies_as_floats_do(void **state) {
             for (size_t row = 0; row < ROWS; row += TQ_GROUP) {
                 check_group(engine_at(i), type, row, TQ_MIN(ROWS - row, TQ_GROUP));
             }
-            print_message("%s %-8s %.2f ms\n", tq_weight_formats[type].name, engine_at(i)->name, (double)(clock() - start) * 1e3 / CLOCKS_PER_SEC);
+            print_message("%s %-8s %.2f ms\n", tq_weight_formats[type].name, engine_at(i)->name,
+                          (double)(clock() - start) * 1e3 / CLOCKS_PER_SEC);
         }
     }
 }
@@ -152,9 +163,11 @@ static void the_numbering_of_types_is_told_from_sizes(void **state) {
     for (int i = 0; i < COUNT(cases); i++) {
         gguf_tensor tensors[2];
         for (int k = 0; k < 2; k++) {
-            tensors[k] = (gguf_tensor){.shape = {64, 32}, .elements = 2048, .type = cases[i].ids[k], .span = 64 * cases[i].block_bytes[k]};
+            tensors[k] = (gguf_tensor){
+                .shape = {64, 32}, .elements = 2048, .type = cases[i].ids[k], .span = 64 * cases[i].block_bytes[k]};
         }
-        const unsigned schemes = tq_schemes_that_fit(&(gguf_header){.tensor_count = 2, .tensors = tensors, .alignment = 32}, TQ_ALL_SCHEMES);
+        const unsigned schemes =
+            tq_schemes_that_fit(&(gguf_header){.tensor_count = 2, .tensors = tensors, .alignment = 32}, TQ_ALL_SCHEMES);
         assert_int_equal(schemes != 0, cases[i].written[0] != 0);
         for (int k = 0; schemes && k < 2; k++) {
             assert_int_equal(tq_written_id(&tensors[k], schemes), cases[i].written[k]);
