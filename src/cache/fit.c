@@ -46,7 +46,7 @@ static int mark_usual_keys(const tq_cache *cache, const run *keys, int head, boo
     const int size = cache->layout.keys.size;
     float key[TQ_MAX_HEAD_SIZE];
     float middle[TQ_MAX_HEAD_SIZE];
-    float ones[TQ_MAX_HEAD_SIZE];
+    float ones[TQ_MAX_HEAD_SIZE] = {0};
     load_key(cache, head, keys->slots[keys->count / 2], middle);
     for (int i = 0; i < size; i++) {
         middle[i] = isfinite(middle[i]) ? middle[i] : 0;
@@ -165,7 +165,7 @@ static void fill_frame(const tq_cache *cache, const run *keys, tq_tag frame, int
     tq_frame_head *stored = tq_frame_head_of(cache, frame, head);
     float coded[TQ_MAX_HEAD_SIZE];
     float rounded[TQ_MAX_HEAD_SIZE];
-    float weights[TQ_MAX_HEAD_SIZE];
+    float weights[TQ_MAX_HEAD_SIZE] = {0};
     memset(stored, 0, tq_frame_head_bytes(size));
     cache->engine->code_key(basis, mean, coded, size);
     cache->engine->store_bytes(coded, (uint8_t *)stored->means, size);

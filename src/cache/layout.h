@@ -84,7 +84,8 @@ static inline int tq_value_plane_size(const tq_side_layout *values, int bit) {
 
 // In words, from the end of the scale bytes.
 static inline size_t tq_value_plane_offset(const tq_side_layout *values, int bit, int row) {
-    return (size_t)(4 * bit * values->size + row * tq_value_plane_size(values, bit));
+    const int words = 4 * bit * values->size + row * tq_value_plane_size(values, bit);
+    return (size_t)words;
 }
 
 static inline int tq_quad_of(int token) {

@@ -287,7 +287,8 @@ static void check_request(const request *asked, const char *folder) {
 
 int command_eval(list arguments) {
     const request asked = read_request(arguments);
-    const char *folder = getenv("TMPDIR") && *getenv("TMPDIR") ? getenv("TMPDIR") : "/tmp";
+    const char *chosen = getenv("TMPDIR");
+    const char *folder = chosen && *chosen ? chosen : "/tmp";
     const char *prefix = format("%s/turboquant-eval", folder);
     check_request(&asked, folder);
     const char *text = write_clean_copy(asked.text ? map_file(asked.text) : generate_text(&asked), &asked, prefix);

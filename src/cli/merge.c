@@ -25,6 +25,9 @@ static list all_columns(list outputs) {
 
 static void print_markdown(list outputs) {
     const list columns = all_columns(outputs);
+    if (columns.count == 0) {
+        return; // the first run failed before its table
+    }
     list cells = {0};
     const char *footer = "";
     push_each(&cells, (const char *const *)columns.items);

@@ -143,7 +143,7 @@ void decode_rows(tensor_type type, const uint8_t *bytes, size_t rows, size_t col
     } else if (type == TYPE_F16 && columns % TQ_BAND == 0) {
         ggml.engine->widen((const tq_half *)bytes, values, (int)(rows * columns)); // ggml's base library has no F16C
     } else {
-        traits_of(type).to_float(bytes, values, (int64_t)(rows * columns));
+        ggml.traits((int)type)->to_float(bytes, values, (int64_t)(rows * columns));
     }
 }
 

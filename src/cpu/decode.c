@@ -34,7 +34,7 @@ static void decode_values(const tq_cache *cache, int head, int first_cell, int c
     const tq_side_layout *values = &cache->layout.values;
     const uint8_t *tile = tq_tile(cache, TQ_VALUES, head, first_cell / TQ_TILE);
     uint32_t levels[TQ_TILE_LEVEL_WORDS];
-    float units[TQ_MAX_BANDS];
+    float units[TQ_MAX_BANDS] = {0};
     tq_unpack_values(values, tile, levels);
     for (int band = 0; band < tq_bands(values); band++) {
         units[band] = tq_value_unit(values, band);

@@ -87,8 +87,8 @@ TQ_INLINE void tq_quantize_weights(const vf weights[TQ_TILE_VECTORS], tq_byte_we
     for (int i = 0; i < TQ_TILE_VECTORS; i++) {
         half_sums[tq_byte_in_quad(i * TQ_LANES) / 2] += weights[i];
     }
-    const vf excess = v_max(half_sums[0], half_sums[1]) * (1.0F / TQ_HALF_SUM_LIMIT);
-    bytes->step = TQ_DOT_IN_16_BITS ? v_largest(v_max(excess, v_splat(1))) : 1;
+    const float half_sum = TQ_DOT_IN_16_BITS ? v_largest(v_max(half_sums[0], half_sums[1])) : 0;
+    bytes->step = half_sum > TQ_HALF_SUM_LIMIT ? half_sum / TQ_HALF_SUM_LIMIT : 1;
     const float factor = 1 / bytes->step;
     vi total = {0};
     TQ_UNROLL

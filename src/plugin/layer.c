@@ -42,6 +42,14 @@ static void note_change(cache_buffer *buffer) {
     buffer->settled = false;
 }
 
+static void give_to_layer(cache_tensor *entry, packed_layer *layer, tq_side side) {
+    entry->layer = layer;
+    entry->side = side;
+    if (entry->touched && layer->cache) {
+        tq_pages_discard(entry->tensor->data, ggml_nbytes(entry->tensor));
+    }
+}
+
 tq_status layer_pack(cache_tensor *keys, cache_tensor *values, tq_config shape, int model_layers) {
     const proxy *owner = keys->buffer->owner;
     packed_layer made = {.config = shape, .sides = {keys, values}, .number = keys->buffer->packed_layers};
@@ -69,13 +77,9 @@ tq_status layer_pack(cache_tensor *keys, cache_tensor *values, tq_config shape, 
         return status == TQ_OK ? TQ_ERROR_MEMORY : status;
     }
     *layer = made;
-    for (tq_side side = TQ_KEYS; side <= TQ_VALUES && layer->sides[side]; side++) {
-        cache_tensor *entry = layer->sides[side];
-        entry->layer = layer;
-        entry->side = side;
-        if (entry->touched && layer->cache) {
-            tq_pages_discard(entry->tensor->data, ggml_nbytes(entry->tensor));
-        }
+    give_to_layer(keys, layer, TQ_KEYS);
+    if (values) {
+        give_to_layer(values, layer, TQ_VALUES);
     }
     keys->buffer->packed_layers++;
     note_change(keys->buffer);

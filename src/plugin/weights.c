@@ -21,11 +21,10 @@ typedef struct {
 
 // The scratch memory of a product.
 typedef struct {
+    uint32_t *inputs;
     use *uses;    // sorted by slice
     size_t *ends; // of each slice's uses
     size_t *busy; // the count of slices that have uses, then their numbers
-    uint32_t *inputs;
-    size_t bytes;
 } product_plan;
 
 static const host_tensor *root_of(const host_tensor *tensor) {
@@ -34,8 +33,11 @@ static const host_tensor *root_of(const host_tensor *tensor) {
 
 static bool is_carrier(const host_tensor *tensor, tq_weight_type *type) {
     const host_tensor *root = tensor ? root_of(tensor) : NULL;
-    return root && root->type == TQ_CARRIER_TYPE && root->data && root->buffer && !is_cache_type(root->buffer->buft) &&
-           tq_mark_read(root->data, type);
+    if (!root || root->type != TQ_CARRIER_TYPE || !root->data || !root->buffer) {
+        return false;
+    }
+    host_buffer_type *memory = root->buffer->buft;
+    return memory->is_host && memory->is_host(memory) && tq_mark_read(root->data, type);
 }
 
 const host_tensor *tq_weights_of(const host_tensor *node) {
@@ -130,22 +132,19 @@ static size_t input_words(const host_tensor *node) {
     return (size_t)node->src[1]->ne[0] / TQ_BLOCK * TQ_INPUT_WORDS;
 }
 
-// Inputs come first, so that a later product finds them in the same place.
+static size_t input_bytes(const host_tensor *node) {
+    return TQ_CEIL_DIV(vector_count(node->src[1]) * input_words(node), 2) * 2 * sizeof(uint32_t);
+}
+
 static product_plan plan_of(const host_tensor *node, uint8_t *scratch) {
-    const size_t slices = slice_count(node->src[0]);
-    const size_t uses = TQ_CEIL_DIV(vector_count(node->src[1]) * input_words(node), 2) * 2 * sizeof(uint32_t);
-    const size_t ends = uses + vector_count(node) * sizeof(use);
-    const size_t busy = ends + slices * sizeof(size_t);
-    product_plan plan = {.bytes = busy + (1 + slices) * sizeof(size_t)};
-    if (scratch) {
-        plan = (product_plan){(use *)(scratch + uses), (size_t *)(scratch + ends), (size_t *)(scratch + busy),
-                              (uint32_t *)scratch, 0};
-    }
-    return plan;
+    use *uses = (use *)(scratch + input_bytes(node));
+    size_t *ends = (size_t *)(uses + vector_count(node));
+    return (product_plan){(uint32_t *)scratch, uses, ends, ends + slice_count(node->src[0])};
 }
 
 size_t weight_scratch_bytes(const host_tensor *node) {
-    return node->op == host_ops.get_rows ? 0 : plan_of(node, NULL).bytes;
+    const size_t lists = vector_count(node) * sizeof(use) + (1 + 2 * slice_count(node->src[0])) * sizeof(size_t);
+    return node->op == host_ops.get_rows ? 0 : input_bytes(node) + lists;
 }
 
 bool shares_inputs(const host_tensor *node, const host_tensor *earlier) {

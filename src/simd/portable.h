@@ -39,7 +39,7 @@ TQ_INLINE void v_store_halves(uint16_t *to, vf v) {
 }
 
 TQ_INLINE vi v_load_bytes(const int8_t *from) {
-    TQ_EACH_LANE(vi, from[lane]);
+    TQ_EACH_LANE(vi, (int32_t)from[lane]);
 }
 
 TQ_INLINE vi v_round(vf v) {

@@ -48,7 +48,7 @@ static void error_falls_with_every_half_bit(void **state) {
     (void)state;
     double before = 0.5;
     for (tq_type type = TQ_TURBO2; type < TQ_TYPE_COUNT; type++) {
-        const double error = error_after((rig_options){.config = {type, type}}, 1000, 100);
+        const double error = error_after((rig_options){.config = {.key_type = type, .value_type = type}}, 1000, 100);
         assert_below(error, 0.85 * before);
         before = error;
     }
@@ -56,7 +56,7 @@ static void error_falls_with_every_half_bit(void **state) {
 
 static void accuracy_does_not_depend_on_the_batch_size(void **state) {
     (void)state;
-    const rig_options options = {.config = {TQ_TURBO3, TQ_TURBO3}};
+    const rig_options options = {.config = {.key_type = TQ_TURBO3, .value_type = TQ_TURBO3}};
     const double one_by_one = error_after(options, 1000, 1);
     static const int batches[] = {2, 9, 512, 1000};
     for (int i = 0; i < COUNT(batches); i++) {
@@ -84,7 +84,7 @@ static void keys_and_values_of_any_size_keep_their_accuracy(void **state) {
     (void)state;
     static const float factors[] = {1e-3F, 1, 1000};
     for (int i = 0; i < COUNT(factors); i++) {
-        rig *host = rig_create((rig_options){.config = {TQ_TURBO4, TQ_TURBO4}});
+        rig *host = rig_create((rig_options){.config = {.key_type = TQ_TURBO4, .value_type = TQ_TURBO4}});
         host->key_factor[0] = fminf(factors[i], 1);
         host->value_factor[0] = factors[i];
         rig_fill(host, 1, 900, 100);
@@ -112,7 +112,7 @@ static void an_odd_start_costs_nothing_lasting(void **state) {
 
 static void cells_that_were_never_written_hold_zeros(void **state) {
     (void)state;
-    rig *host = rig_create((rig_options){.config = {TQ_TURBO4, TQ_TURBO4}});
+    rig *host = rig_create((rig_options){.config = {.key_type = TQ_TURBO4, .value_type = TQ_TURBO4}});
     rig_fill(host, 1, 600, 200);
     tq_cache_clear(host->cache);
     memset(host->keys, 0, 600 * 128 * sizeof(float));
@@ -159,7 +159,7 @@ static void bad_arguments_are_errors_that_change_nothing(void **state) {
         TQ_ERROR_ENGINE);
     assert_null(cache);
 
-    rig *host = rig_create((rig_options){.config = {TQ_TURBO3, TQ_TURBO3}});
+    rig *host = rig_create((rig_options){.config = {.key_type = TQ_TURBO3, .value_type = TQ_TURBO3}});
     rig_fill(host, 1, 400, 100);
     const double before = rig_probe_error(host, 0);
     tq_half row[128] = {0};

@@ -148,7 +148,8 @@ static void any_number_of_workers_gives_the_same_result_in_even_shares(void **st
             longest = TQ_MAX(longest, task.end_tile - task.first_tile);
         }
         const double fair_share = (double)host->cache->layout.tiles * host->cache->layout.heads / workers;
-        assert_below(longest * TQ_CEIL_DIV(tasks, workers), 1.07 * fair_share);
+        const int rounds = TQ_CEIL_DIV(tasks, workers);
+        assert_below(longest * rounds, 1.07 * fair_share);
     }
     free(alone);
     rig_destroy(host);

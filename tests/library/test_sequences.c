@@ -39,7 +39,7 @@ static void broken_or_huge_rows_never_reach_another_sequence(void **state) {
     for (int pair = 0; pair < COUNT(types); pair++) {
         float *undisturbed = NULL;
         for (int i = 0; i < COUNT(factors); i++) {
-            rig *host = rig_create((rig_options){.config = {types[pair][0], types[pair][1]}});
+            rig *host = rig_create((rig_options){.config = {.key_type = types[pair][0], .value_type = types[pair][1]}});
             host->key_factor[1] = factors[i][0];
             host->value_factor[1] = factors[i][1];
             rig_fill(host, 3, 400, 25);
@@ -93,7 +93,7 @@ static void copies_and_roll_backs_keep_their_windows(void **state) {
 
 static void a_token_that_draws_much_attention_stays_precise(void **state) {
     (void)state;
-    rig *host = rig_create((rig_options){.config = {TQ_TURBO2, TQ_TURBO2}, .query_bias = 4});
+    rig *host = rig_create((rig_options){.config = {.key_type = TQ_TURBO2, .value_type = TQ_TURBO2}, .query_bias = 4});
     rig_fill(host, 1, 200, 50);
     host->key_lift[0] = 20;
     rig_step(host, 1, 1);
@@ -150,11 +150,11 @@ static void shifts_add_no_error_and_cannot_be_skipped(void **state) {
 static void restores_into_other_cells_do_not_drift(void **state) {
     (void)state;
     const rig_options cases[] = {
-        {.config = {TQ_TURBO2, TQ_TURBO2}},
+        {.config = {.key_type = TQ_TURBO2, .value_type = TQ_TURBO2}},
         {.config = {TQ_TURBO4, TQ_TURBO3_5, .heads = 1}, .outlier_gain = 16},
-        {.config = {TQ_Q8_0, TQ_TURBO3}},
-        {.config = {TQ_F16, TQ_TURBO2}},
-        {.config = {TQ_TURBO3, TQ_Q8_0}},
+        {.config = {.key_type = TQ_Q8_0, .value_type = TQ_TURBO3}},
+        {.config = {.key_type = TQ_F16, .value_type = TQ_TURBO2}},
+        {.config = {.key_type = TQ_TURBO3, .value_type = TQ_Q8_0}},
         {.config = {TQ_TURBO2, .heads = 1, .key_size = 192, .value_size = 128, .values_in_keys = true}},
     };
     for (int i = 0; i < COUNT(cases); i++) {
@@ -188,7 +188,8 @@ static void foreign_rows_cost_one_generation_at_most(void **state) {
     (void)state;
     static const tq_type sources[] = {TQ_F16, TQ_TURBO4, TQ_TURBO3};
     for (int i = 0; i < COUNT(sources); i++) {
-        rig_options options = {.config = {sources[i], sources[i]}, .outlier_gain = 16, .key_bias = 64};
+        rig_options options = {
+            .config = {.key_type = sources[i], .value_type = sources[i]}, .outlier_gain = 16, .key_bias = 64};
         rig *source = rig_create(options);
         options.config.key_type = options.config.value_type = TQ_TURBO3;
         rig *target = rig_create(options);
@@ -224,7 +225,7 @@ static void zero_rows_come_back_as_zeros(void **state) {
 
 static void running_out_of_frames_loses_no_cell(void **state) {
     (void)state;
-    rig *host = rig_create((rig_options){.config = {TQ_TURBO4, TQ_TURBO4}});
+    rig *host = rig_create((rig_options){.config = {.key_type = TQ_TURBO4, .value_type = TQ_TURBO4}});
     rig_fill(host, 1, 600, 100);
     for (int first = 4; first < 450; first += 2) {
         rig_shift(host, 0, first, 1, true); // each splits a frame
