@@ -5,9 +5,9 @@
 #include "weights/matrix.h"
 
 enum {
-    TQ_TASK_ROWS = 64,  // queries that share one unpacking of a tile
+    TQ_TASK_ROWS = 128, // queries that share one unpacking of a tile
     TQ_CODE_BATCH = 16, // cells that are coded together
-    TQ_SCRATCH_BYTES = 1 << 20,
+    TQ_SCRATCH_BYTES = 3 << 19,
 };
 
 // Attention of some queries of one slice and one cache head over some of the cells. A query is a row: the heads that

@@ -42,7 +42,7 @@ static void print_help(FILE *to) {
           "    --help, --version\n"
           "\n"
           "Environment:\n"
-          "    TURBOQUANT_ENGINE     cpu (the fastest level), avx512, avxvnni, avx2, neon or scalar\n"
+          "    TURBOQUANT_ENGINE     cpu (the fastest level), avx512, avx512vnni, avxvnni, avx2, neon or scalar\n"
           "    TURBO_LAYER_ADAPTIVE  more bits for some layers: mode 1, 2, 5, 6 or 7\n"
           "    TURBO_SPARSE_V        0 reads every value, even those of negligible weight\n",
           to);

@@ -9,21 +9,25 @@
 #include <sys/auxv.h>
 #endif
 
-enum { MOST_ENGINES = 4 };
+enum { MOST_ENGINES = 5 };
 
 static int list_engines(const tq_engine *engines[MOST_ENGINES]) {
     int count = 0;
 #if defined(TQ_EMULATE)
-    engines[count++] = &tq_engine_avx512;
+    engines[count++] = &tq_engine_avx512vnni;
     engines[count++] = &tq_engine_avxvnni;
 #elif defined(__x86_64__)
     // Every CPU with AVX2 and FMA has F16C too.
     const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
     unsigned leaf[4] = {0};
     __get_cpuid_count(7, 1, &leaf[0], &leaf[1], &leaf[2], &leaf[3]);
-    if (avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-        __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni")) {
+    const bool avx512 = avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                        __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
+    if (avx512 && __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("avx512vbmi2")) {
         engines[count++] = &tq_engine_avx512;
+    }
+    if (avx512) {
+        engines[count++] = &tq_engine_avx512vnni;
     }
     if (avx2 && (leaf[0] & 1U << 4)) {
         engines[count++] = &tq_engine_avxvnni;

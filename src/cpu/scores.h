@@ -58,6 +58,9 @@ static inline void code_queries(state *s, const tq_frame *frame) {
         s->key_bytes.steps[row] = tq_quantize_query(coded, (int)size, layout->keys.format == TQ_BYTES,
                                                     words_of(&s->key_bytes, row, (int)size));
     }
+    for (size_t row = 0; row < (size_t)s->rows / TQ_ROW_BLOCK * TQ_ROW_BLOCK; row += TQ_LANES) {
+        tq_transpose_rows(s->coded_queries + row * size, (int)size); // whole blocks of them meet means as rows meet a query
+    }
 }
 
 // Softmax ignores a shift common to all keys, but frames have different means, so each one's share goes back in.
@@ -70,14 +73,18 @@ static inline void score_means(state *s, const segment *segments, int count) {
         }
         // A frame usually reaches from one tile into the next.
         if (i == 0 && segments[0].frame == s->last_frame) {
-            memmove(s->frame_scores[0], s->frame_scores[s->last_segment], sizeof *s->frame_scores);
+            memmove(s->frame_scores[0], s->frame_scores[s->last_segment], (size_t)s->rows * sizeof(float));
             continue;
         }
         float mean[TQ_MAX_HEAD_SIZE];
         tq_load_bytes(stored, mean, size);
-        for (int row = 0; row < s->rows; row++) {
-            s->frame_scores[i][row] =
-                s->offset_scores[row] + tq_dot(s->coded_queries + (size_t)row * (size_t)size, mean, size);
+        const int in_blocks = s->rows / TQ_ROW_BLOCK * TQ_ROW_BLOCK;
+        memcpy(s->frame_scores[i], s->offset_scores, (size_t)in_blocks * sizeof(float));
+        for (int row = 0; row < in_blocks; row += TQ_ROW_BLOCK) {
+            tq_score_rows(1, s->coded_queries + (size_t)row * (size_t)size, (size_t)size, mean, 0, s->frame_scores + i, row);
+        }
+        for (int row = in_blocks; row < s->rows; row++) {
+            s->frame_scores[i][row] = s->offset_scores[row] + tq_dot(s->coded_queries + (size_t)row * (size_t)size, mean, size);
         }
     }
     s->last_frame = segments[count - 1].frame;

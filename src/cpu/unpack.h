@@ -29,6 +29,12 @@ TQ_INLINE void tq_planes_to_nibbles(const vu planes[4], vu nibbles[4]) {
     }
 }
 
+// Repeated, so that the bits above the fine ones do not matter.
+TQ_INLINE vu tq_fine_table(int width) {
+    const vu entries = v_lane_numbers() % 4 * 0x04040404 + 0x03020100;
+    return v_lookup(v_table(tq_codebooks[width].fine), entries & ((1U << tq_fine_bits(width)) - 1) * 0x01010101);
+}
+
 // The levels of the 8 bit positions of a vector of codes, `stride` words apart. `back` holds the path planes of the
 // three channels before. `width` is a constant, so that the planes which it lacks cost nothing.
 TQ_INLINE void tq_expand(int width, vu coarse, vu fine_table, const vu *planes, const vu back[3], uint32_t *levels,
@@ -47,10 +53,9 @@ TQ_INLINE void tq_expand(int width, vu coarse, vu fine_table, const vu *planes, 
     tq_planes_to_nibbles(fine_planes, fine_nibbles);
     TQ_UNROLL
     for (int j = 0; j < 8; j++) {
-        vb bytes = (vb)v_lookup(coarse, coarse_nibbles[j % 4] >> j / 4 * 4 & 0x0F0F0F0F);
+        vb bytes = (vb)v_lookup_nibbles(coarse, coarse_nibbles[j % 4] >> j / 4 * 4);
         if (fine_bits > 0) {
-            const vu fine = fine_bits == 1 ? index[0] >> j & 0x01010101 : fine_nibbles[j % 4] >> j / 4 * 4 & 0x0F0F0F0F;
-            bytes += (vb)v_lookup(fine_table, fine);
+            bytes += (vb)v_lookup_nibbles(fine_table, fine_bits == 1 ? index[0] >> j : fine_nibbles[j % 4] >> j / 4 * 4);
         }
         v_store_words(levels + (size_t)j * stride, (vu)bytes);
     }
@@ -81,7 +86,7 @@ TQ_INLINE void tq_expand(int width, vu coarse, vu fine_table, const vu *planes, 
 TQ_INLINE void tq_unpack_key_band(int width, const uint32_t *restrict codes, const uint32_t *restrict before,
                                   size_t tile_bytes, uint32_t *restrict levels) {
     const vu coarse = v_table(tq_codebooks[width].coarse);
-    const vu fine = v_table(tq_codebooks[width].fine);
+    const vu fine = tq_fine_table(width);
     for (int quad = 0; quad < TQ_BAND / 4; quad++, before = codes, codes += width * TQ_PLANE_WORDS) {
         for (int word = 0; word < TQ_PLANE_WORDS; word += TQ_LANES) {
             vu planes[TQ_MAX_WIDTH];
@@ -90,8 +95,7 @@ TQ_INLINE void tq_unpack_key_band(int width, const uint32_t *restrict codes, con
                 planes[bit] = tq_load_plane(codes + bit * TQ_PLANE_WORDS + word, tile_bytes);
             }
             const vu earlier = v_load_words(before + word);
-            const vu back[3] = {planes[0] << 8 | earlier >> 24, planes[0] << 16 | earlier >> 16,
-                                planes[0] << 24 | earlier >> 8};
+            const vu back[3] = {v_shift_in(planes[0], earlier, 1), v_shift_in(planes[0], earlier, 2), v_shift_in(planes[0], earlier, 3)};
             tq_expand(width, coarse, fine, planes, back, levels + quad * TQ_TILE + word, TQ_PLANE_WORDS);
         }
     }
@@ -146,7 +150,7 @@ TQ_INLINE void tq_unpack_value_run(int width, const tq_side_layout *values, cons
     const size_t size = (size_t)values->size;
     const size_t tile_bytes = values->tile_bytes;
     const vu coarse = (vu)((vb)v_table(tq_codebooks[width].coarse) - (TQ_LEVEL_ZERO - TQ_VALUE_BIAS));
-    const vu fine = v_table(tq_codebooks[width].fine);
+    const vu fine = tq_fine_table(width);
     for (int row = 0; row < 4; row++) {
         const uint32_t *rows[TQ_MAX_WIDTH];
         TQ_UNROLL

@@ -1,9 +1,13 @@
-// The primitives of simd.h for AVX-512 with BW, DQ and VNNI.
+// The primitives of simd.h for AVX-512 with BW, DQ and VNNI, with or without VBMI and VBMI2.
 #pragma once
 
 #include "simd/x86.h"
 
+#ifdef TQ_LEVEL_AVX512
 #define TQ_LEVEL(name) name##_avx512
+#else
+#define TQ_LEVEL(name) name##_avx512vnni
+#endif
 #define TQ_VALUE_BIAS 0
 
 TQ_INLINE vu v_table(const uint8_t entries[16]) {
@@ -13,6 +17,17 @@ TQ_INLINE vu v_table(const uint8_t entries[16]) {
 TQ_INLINE vu v_lookup(vu table, vu index) {
     return (vu)_mm512_shuffle_epi8((__m512i)table, (__m512i)index);
 }
+
+#ifdef TQ_LEVEL_AVX512
+#define TQ_OWN_BYTE_MOVES
+
+// The permute reads six bits of each index, and the table is there four times.
+TQ_INLINE vu v_lookup_nibbles(vu table, vu index) {
+    return (vu)_mm512_permutexvar_epi8((__m512i)index, (__m512i)table);
+}
+
+#define v_shift_in(upper, lower, bytes) ((vu)_mm512_shldi_epi32((__m512i)(upper), (__m512i)(lower), 8 * (bytes)))
+#endif
 
 // Permutes are several times as fast as the gather instruction.
 TQ_INLINE vu v_gather(const uint32_t *table, int size, vi index) {

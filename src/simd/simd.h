@@ -10,13 +10,13 @@
 //   v_dot16_weights    the same for weights and values, whose bytes are raised by TQ_VALUE_BIAS
 //   v_load_halves, v_store_halves, v_load_bytes, v_round, v_min, v_max, v_select_bits, v_equal_bits
 //
-// A level may also define TQ_OWN_EXP2 and supply v_exp2.
+// A level may also define TQ_OWN_EXP2 and supply v_exp2, or TQ_OWN_BYTE_MOVES and supply the two functions under it.
 // Where TQ_DOT_IN_16_BITS is set, v_dot16 sums each half of a lane in 16 bits, so its callers keep such sums in range.
 #pragma once
 
 #include "codec/numbers.h"
 
-#if defined(TQ_LEVEL_AVX512)
+#if defined(TQ_LEVEL_AVX512) || defined(TQ_LEVEL_AVX512VNNI)
 #define TQ_LANES 16
 #define TQ_LEVEL_HEADER "simd/avx512.h"
 #elif defined(TQ_LEVEL_AVX2) || defined(TQ_LEVEL_AVXVNNI)
@@ -31,7 +31,7 @@
 #endif
 
 // Vector registers, which set how many results a kernel keeps at once.
-#if defined(TQ_LEVEL_AVX512) || defined(TQ_LEVEL_NEON)
+#if TQ_LANES == 16 || defined(TQ_LEVEL_NEON)
 #define TQ_REGISTERS 32
 #else
 #define TQ_REGISTERS 16
@@ -100,6 +100,16 @@ TQ_INLINE vi v_clamp_int(vi v, int low, int high) {
 }
 
 #include TQ_LEVEL_HEADER
+
+#ifndef TQ_OWN_BYTE_MOVES
+// v_lookup in a v_table, by the low half of each byte.
+TQ_INLINE vu v_lookup_nibbles(vu table, vu index) {
+    return v_lookup(table, index & 0x0F0F0F0F);
+}
+
+// Each lane of `upper` moves up by some bytes, and the top bytes of `lower` follow it.
+#define v_shift_in(upper, lower, bytes) ((upper) << 8 * (bytes) | (lower) >> (32 - 8 * (bytes)))
+#endif
 
 // Lane i of the result is lane index[i] of a, or of b where it counts past a.
 TQ_INLINE vu v_shuffle(vu a, vu b, vu index) {
