@@ -7,7 +7,8 @@ enum {
     LONG_CONTEXT = 131072, // and from here, with heads of 128 or more, a quarter
     LEAST_WINDOW = 80,
     USUAL_WINDOW = 192,
-    CELLS_PER_WINDOW_SLOT = 128, // a slot takes four times as long to read as a sealed cell, so more need a long context
+    CELLS_PER_WINDOW_SLOT =
+        128, // a slot takes four times as long to read as a sealed cell, so more need a long context
     CELLS_PER_BASIS = 4096,
 };
 
@@ -72,7 +73,8 @@ static bool fit_window(tq_layout *layout, double code_bits) {
     const double allowance = cells >= LONG_CONTEXT && channels >= 2 * 128 ? 0.25 : 0.5;
     const double budget = (code_bits + allowance * channels) * layout->heads * cells / 8;
     tq_layout trial = *layout;
-    for (trial.window = TQ_CLAMP(cells / CELLS_PER_WINDOW_SLOT, USUAL_WINDOW, TQ_LARGEST_WINDOW); trial.window >= LEAST_WINDOW; trial.window--) {
+    for (trial.window = TQ_CLAMP(cells / CELLS_PER_WINDOW_SLOT, USUAL_WINDOW, TQ_LARGEST_WINDOW);
+         trial.window >= LEAST_WINDOW; trial.window--) {
         derive_sizes(&trial, cells);
         if ((double)tq_layout_bytes(&trial) <= budget) {
             layout->window = trial.window;

@@ -58,9 +58,15 @@ static void put_bits(tq_half *row, uint32_t bits, int count) {
     }
 }
 
+// Four at a time: the product gathers the lowest bit of each half into its top bits.
 static uint32_t get_bits(const tq_half *row, int count) {
     uint32_t bits = 0;
-    for (int i = 0; i < count; i++) {
+    int i = 0;
+    for (uint64_t four; i + 4 <= count; i += 4) {
+        memcpy(&four, row + i, sizeof four);
+        bits |= (uint32_t)((four & 0x0001000100010001) * 0x1000200040008000 >> 60) << i;
+    }
+    for (; i < count; i++) {
         bits |= (row[i] & 1U) << i;
     }
     return bits;

@@ -6,6 +6,8 @@
 // Unless the cache is dense, the values that one query skips carry at most this share of its attention.
 static const float SKIPPED_SHARE = 1.0F / 256;
 
+enum { TILES_TO_EXPECT = 4 };
+
 // Just under log2(255).
 static const float LARGEST_WEIGHT_BITS = 7.994F;
 
@@ -19,8 +21,7 @@ typedef struct {
 
 static void load_value_scales(state *s, scale_terms *terms) {
     const uint8_t *codes = tq_tile(s->cache, TQ_VALUES, s->task->head, s->block.tile);
-    __builtin_prefetch(codes + s->cache->layout.values.tile_bytes);
-    __builtin_prefetch(codes + s->cache->layout.values.tile_bytes + 64);
+    prefetch(codes + 2 * s->cache->layout.values.tile_bytes, TQ_TILE);
     for (int i = 0; i < TQ_TILE_VECTORS; i++) {
         const vi code = v_load_bytes((const int8_t *)codes + i * TQ_LANES) & 0xFF;
         v_store(s->value_scales + i * TQ_LANES, v_scale_value((vu)code));
@@ -228,6 +229,8 @@ static int take_slots(state *s, int slot, int tokens, int *count, columns *by_to
     s->block.any.parts[part] |= any << place;
     for (int i = 0; any && i < run; i++) {
         s->block.cells[(*count)++] = cell + i;
+        prefetch(tq_slot_row(cache, TQ_KEYS, s->task->head, slot + i), cache->layout.keys.row_bytes);
+        prefetch(tq_slot_row(cache, TQ_VALUES, s->task->head, slot + i), cache->layout.values.row_bytes + 63);
     }
     return run;
 }
@@ -290,9 +293,7 @@ static void attend_to_tile(state *s, int tile) {
     }
     cells->tile = tile;
     cells->any = any;
-    for (size_t i = 0; i < TQ_TILE; i += 64 / sizeof(tq_tag)) {
-        __builtin_prefetch(s->cache->tags + (size_t)(tile + 1) * TQ_TILE + i);
-    }
+    prefetch(s->cache->tags + (size_t)(tile + 2) * TQ_TILE, TQ_TILE * sizeof(tq_tag));
     segment segments[TQ_TILE];
     const int count = find_segments(s->cache->tags + (size_t)tile * TQ_TILE, &cells->any, segments);
     if (is_empty(cells->any)) {
@@ -302,6 +303,11 @@ static void attend_to_tile(state *s, int tile) {
         cells->seen[row] = both(cells->seen[row], cells->any);
     }
     attend_to_block(s, segments, count);
+    // Unpacking values asks for the next ones. Soon after it last ran, they are still likely to be needed.
+    s->tiles_skipped = s->active_count > 0 ? 0 : s->tiles_skipped + 1;
+    if (s->tiles_skipped > 0 && s->tiles_skipped < TILES_TO_EXPECT && s->cache->layout.values.format == TQ_PLANES) {
+        prefetch(tq_tile(s->cache, TQ_VALUES, s->task->head, tile + 1), s->cache->layout.values.tile_bytes);
+    }
 }
 
 static void load_queries(state *s) {
@@ -341,6 +347,10 @@ void TQ_LEVEL(tq_attend)(const tq_task *task, tq_softmax result, void *scratch) 
     }
 
     s->skip_below = s->cache->dense_values ? 0 : SKIPPED_SHARE / (float)TQ_MAX(1, span.end_tile - span.first_tile);
+    s->tiles_skipped = 0;
+    for (tq_side side = TQ_KEYS; task->first_tile < task->end_tile && side <= TQ_VALUES; side++) {
+        prefetch(tq_tile(s->cache, side, task->head, task->first_tile), tq_side_of(s->cache, side)->tile_bytes);
+    }
     convert_units(s, true);
     for (int tile = task->first_tile; tile < task->end_tile; tile++) {
         attend_to_tile(s, tile);

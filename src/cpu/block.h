@@ -51,6 +51,7 @@ typedef struct {
     ALIGNED float gains[TQ_TASK_ROWS]; // likewise, of this block's weights
     int active[TQ_TASK_ROWS];          // rows whose weights in this block count
     int active_count;
+    int tiles_skipped; // in a row, whose values no row needed
     tq_byte_weights weights[TQ_TASK_ROWS];
 
     // The queries for one basis and shift.
@@ -127,6 +128,12 @@ static inline const uint8_t *stored_row(const state *s, tq_side side, int column
                : tq_tile_row(cache, side, s->task->head, s->block.tile * TQ_TILE + column);
 }
 
+static inline void prefetch(const void *start, size_t bytes) {
+    for (size_t line = 0; line < bytes; line += 64) {
+        __builtin_prefetch((const uint8_t *)start + line, 0, 2);
+    }
+}
+
 // Converts the seen rows of one part of the block to floats.
 static inline void load_rows(state *s, tq_side side, int part) {
     enum { ROWS_AHEAD = 16 };
@@ -137,12 +144,8 @@ static inline void load_rows(state *s, tq_side side, int part) {
     for (int i = 0; i < TQ_ROW_BLOCK; i++) {
         const int column = part * TQ_ROW_BLOCK + i;
         float *row = s->floats + (size_t)i * (size_t)size;
-        if (s->block.tile != TQ_NONE || (column + ROWS_AHEAD < TQ_TILE && has(&s->block.any, column + ROWS_AHEAD))) {
-            const uint8_t *ahead = stored_row(s, side, column) + ROWS_AHEAD * row_bytes;
-            ahead = s->block.tile != TQ_NONE ? ahead : stored_row(s, side, column + ROWS_AHEAD);
-            for (size_t line = 0; line < row_bytes; line += 64) {
-                __builtin_prefetch(ahead + line);
-            }
+        if (s->block.tile != TQ_NONE) {
+            prefetch(stored_row(s, side, column) + ROWS_AHEAD * row_bytes, row_bytes);
         }
         if (seen >> i & 1) {
             const uint8_t *stored = stored_row(s, side, column);

@@ -3,4 +3,5 @@
 
 #include "cache/engine.h"
 
-extern const tq_engine tq_engine_scalar, tq_engine_avx2, tq_engine_avxvnni, tq_engine_avx512, tq_engine_avx512vnni, tq_engine_neon;
+extern const tq_engine tq_engine_scalar, tq_engine_avx2, tq_engine_avxvnni, tq_engine_avx512, tq_engine_avx512vnni,
+    tq_engine_neon;

@@ -59,7 +59,8 @@ static inline void code_queries(state *s, const tq_frame *frame) {
                                                     words_of(&s->key_bytes, row, (int)size));
     }
     for (size_t row = 0; row < (size_t)s->rows / TQ_ROW_BLOCK * TQ_ROW_BLOCK; row += TQ_LANES) {
-        tq_transpose_rows(s->coded_queries + row * size, (int)size); // whole blocks of them meet means as rows meet a query
+        tq_transpose_rows(s->coded_queries + row * size,
+                          (int)size); // whole blocks of them meet means as rows meet a query
     }
 }
 
@@ -68,9 +69,7 @@ static inline void score_means(state *s, const segment *segments, int count) {
     const int size = s->cache->layout.keys.size;
     for (int i = 0; i < count; i++) {
         const uint8_t *stored = (const uint8_t *)tq_frame_head_of(s->cache, segments[i].frame, s->task->head)->means;
-        for (int line = 0; line < size + 64; line += 64) {
-            __builtin_prefetch(stored + s->cache->layout.frame_bytes + line); // frames tend to be in order
-        }
+        prefetch(stored + 2 * s->cache->layout.frame_bytes, (size_t)size + 64); // frames tend to be in order
         // A frame usually reaches from one tile into the next.
         if (i == 0 && segments[0].frame == s->last_frame) {
             memmove(s->frame_scores[0], s->frame_scores[s->last_segment], (size_t)s->rows * sizeof(float));
@@ -81,10 +80,12 @@ static inline void score_means(state *s, const segment *segments, int count) {
         const int in_blocks = s->rows / TQ_ROW_BLOCK * TQ_ROW_BLOCK;
         memcpy(s->frame_scores[i], s->offset_scores, (size_t)in_blocks * sizeof(float));
         for (int row = 0; row < in_blocks; row += TQ_ROW_BLOCK) {
-            tq_score_rows(1, s->coded_queries + (size_t)row * (size_t)size, (size_t)size, mean, 0, s->frame_scores + i, row);
+            tq_score_rows(1, s->coded_queries + (size_t)row * (size_t)size, (size_t)size, mean, 0, s->frame_scores + i,
+                          row);
         }
         for (int row = in_blocks; row < s->rows; row++) {
-            s->frame_scores[i][row] = s->offset_scores[row] + tq_dot(s->coded_queries + (size_t)row * (size_t)size, mean, size);
+            s->frame_scores[i][row] =
+                s->offset_scores[row] + tq_dot(s->coded_queries + (size_t)row * (size_t)size, mean, size);
         }
     }
     s->last_frame = segments[count - 1].frame;

@@ -55,7 +55,8 @@ TQ_INLINE void tq_expand(int width, vu coarse, vu fine_table, const vu *planes, 
     for (int j = 0; j < 8; j++) {
         vb bytes = (vb)v_lookup_nibbles(coarse, coarse_nibbles[j % 4] >> j / 4 * 4);
         if (fine_bits > 0) {
-            bytes += (vb)v_lookup_nibbles(fine_table, fine_bits == 1 ? index[0] >> j : fine_nibbles[j % 4] >> j / 4 * 4);
+            bytes +=
+                (vb)v_lookup_nibbles(fine_table, fine_bits == 1 ? index[0] >> j : fine_nibbles[j % 4] >> j / 4 * 4);
         }
         v_store_words(levels + (size_t)j * stride, (vu)bytes);
     }
@@ -95,7 +96,8 @@ TQ_INLINE void tq_unpack_key_band(int width, const uint32_t *restrict codes, con
                 planes[bit] = tq_load_plane(codes + bit * TQ_PLANE_WORDS + word, tile_bytes);
             }
             const vu earlier = v_load_words(before + word);
-            const vu back[3] = {v_shift_in(planes[0], earlier, 1), v_shift_in(planes[0], earlier, 2), v_shift_in(planes[0], earlier, 3)};
+            const vu back[3] = {v_shift_in(planes[0], earlier, 1), v_shift_in(planes[0], earlier, 2),
+                                v_shift_in(planes[0], earlier, 3)};
             tq_expand(width, coarse, fine, planes, back, levels + quad * TQ_TILE + word, TQ_PLANE_WORDS);
         }
     }
