@@ -59,6 +59,7 @@ static int thread_count(list positional, int place) {
 
 static void add_overrides_from(recipe *rules, const char *path) {
     const list lines = read_lines(path);
+    const size_t before = rules->override_count;
     for (int i = 0; i < lines.count; i++) {
         const char *line = join(split(trimmed(lines.items[i], strcspn(lines.items[i], "#")), '='), "=");
         const list words = split(join(split(line, '\t'), " "), ' ');
@@ -67,6 +68,9 @@ static void add_overrides_from(recipe *rules, const char *path) {
                 add_override(rules, words.items[word]);
             }
         }
+    }
+    if (rules->override_count == before) {
+        refuse("%s has no entry; write one PATTERN=TYPE on each line", quoted(path));
     }
 }
 
