@@ -71,7 +71,7 @@ def test_a_batch_that_sees_all_of_itself_matches_f16(tiny):
             context.api.llama_set_causal_attn(context.context, False)
             return context.feed(TOKENS[1000:], 200)
 
-    assert 0 < typical_error(logits(""), logits("turbo4")) < 0.03
+    assert 0 < typical_error(logits(""), logits("q8_0")) < 0.02
 
 
 @pytest.mark.parametrize("size, gqa", [(64, 8), (80, 1), (96, 4), (112, 7), (128, 16), (192, 2), (256, 8), (512, 2)])
@@ -116,10 +116,10 @@ def test_size_agrees_with_the_report_line_on_every_architecture(architectures):
         ).stderr
         # A report line includes the plain tensors beside its packed ones.
         lines = re.findall(r"(\d+) of (\d+) cache tensors stay uncompressed \(([\d.]+) MiB|cells, ([\d.]+) MiB", log)
-        sizes, in_report = [], False
+        sizes, own_total = [], None
         for count, total, plain, packed in lines:
-            in_report = bool(packed) or (in_report and count != total)
-            sizes += [float(packed or plain)] if packed or not in_report else []
+            own_total = "" if packed else total if own_total == "" and count != total else own_total
+            sizes += [float(packed or plain)] if packed or total != own_total else []
         return (
             None
             if abs(sum(sizes) - predicted / 2**20) <= 0.051 * len(sizes)

@@ -128,7 +128,7 @@ def test_generation_goes_on_past_the_context(keys):
         )
         assert answer["truncated"]
         assert len(answer["tokens"]) == 700
-        assert answer["content"][-500:].count(" the ") > 1
+        assert len({word for word in answer["content"][-500:].split() if word.isalpha()}) > 25
 
 
 def test_cache_reuse_moves_packed_chunks():

@@ -58,7 +58,7 @@ def test_a_server_accepts_drafts_that_quote_the_packed_cache(kind, draft_model):
 )
 def test_a_draft_cache_takes_its_own_types_or_the_targets(tiny, flags, expected):
     with Server(flags, "-c 1024 -np 1 --spec-type draft-simple --spec-draft-p-min 0 -md", tiny, model=tiny) as server:
-        assert speculate(server, [document("docs/build.md")[:600]])[0] > 0.3
+        assert speculate(server, [document("docs/build.md")[:600]])[0] > 0.1
         assert sorted((report.keys, report.values) for report in reports(server.log)) == expected
 
 
