@@ -126,9 +126,18 @@ def log_softmax(logits):
     return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True, dtype=np.float64))
 
 
-def divergence(reference, logits):
+def divergences(reference, logits):
     expected = log_softmax(reference)
-    return float((np.exp(expected) * (expected - log_softmax(logits))).sum(axis=-1).mean())
+    return (np.exp(expected) * (expected - log_softmax(logits))).sum(axis=-1)
+
+
+def divergence(reference, logits):
+    return float(divergences(reference, logits).mean())
+
+
+def steady_divergence(reference, logits):
+    """For ratios on a few hundred tokens, where a plain mean is set by the luck of the worst few."""
+    return float(np.sqrt(np.abs(divergences(reference, logits))).mean() ** 2)
 
 
 def relative_error(reference, logits):

@@ -6,7 +6,7 @@ import itertools
 import models
 import pytest
 from harness import MODEL, document, reports, run
-from llama import Context, divergence
+from llama import Context, steady_divergence
 
 TOKENS = 1536
 MEASURED = 384
@@ -21,7 +21,7 @@ def measure(texts):
             return context.feed(texts[0][:tokens], MEASURED)
 
     def divergence_of(packed="", model=MODEL, tokens=TOKENS, **options):
-        return divergence(logits("", model, tokens), logits.__wrapped__(packed, model, tokens, **options))
+        return steady_divergence(logits("", model, tokens), logits.__wrapped__(packed, model, tokens, **options))
 
     return functools.cache(divergence_of)
 
@@ -69,7 +69,7 @@ def test_an_odd_first_request_costs_nothing_lasting(measure, texts, start):
     with Context() as stock, Context("turbo3") as ours:
         ours.feed([texts[0][0], *ours.tokenize(start)])
         ours.remove(1)
-        error = divergence(stock.feed(texts[0][:TOKENS], MEASURED), ours.feed(texts[0][1:TOKENS], MEASURED))
+        error = steady_divergence(stock.feed(texts[0][:TOKENS], MEASURED), ours.feed(texts[0][1:TOKENS], MEASURED))
     assert error < 1.3 * measure("turbo3")
 
 

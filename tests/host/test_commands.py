@@ -20,7 +20,7 @@ def test_eval_ranks_types_recommends_one_and_plots_them(tmp_path):
     answer = json.loads(result.stdout)
     stock, turbo3, turbo2 = answer["types"]
     assert turbo3["mean_kld"] < min(stock["mean_kld"], turbo2["mean_kld"])
-    assert (stock["bits"], answer["recommendation"]) == (4.5, "turbo3")
+    assert (stock["bits"], answer["recommendation"]) == (4.5, "turbo2" if turbo2["mean_kld"] <= 0.005 else "turbo3")
     assert "run 4 of 4" in result.stderr
     assert "turbo3" in "".join(ElementTree.parse(plot).getroot().itertext())
     assert not list(scratch.iterdir())

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from llama import Context, divergence, log_softmax
+from llama import Context, divergence, log_softmax, steady_divergence
 
 
 def largest_move(before, after):
@@ -17,8 +17,9 @@ def solo_runs(texts):
     for sequence, text in enumerate(texts):
         tokens = text[: 1280 - 128 * sequence]
         with Context() as stock, Context("turbo3", cells=8192, batch=16) as ours:
-            reference = stock.feed(tokens, 512)
-            runs.append((tokens, reference, divergence(reference, ours.feed(tokens, 512))))
+            reference = stock.feed(tokens, 768)
+            alone = ours.feed(tokens, 768)
+            runs.append((tokens, reference, steady_divergence(reference, alone)))
     return runs
 
 
@@ -30,9 +31,9 @@ def test_four_interleaved_sequences_are_as_accurate_as_alone(solo_runs, unified)
             running = {s: tokens[first : first + 16] for s, (tokens, *_) in enumerate(solo_runs) if first < len(tokens)}
             step = ours.feed_together(running, 16 * len(running))
             for place, sequence in enumerate(running):
-                logits[sequence] = [*logits[sequence][-31:], step[place :: len(running)].copy()]
+                logits[sequence] = [*logits[sequence][-47:], step[place :: len(running)].copy()]
     for sequence, (_, reference, alone) in enumerate(solo_runs):
-        assert divergence(reference, np.concatenate(logits[sequence])) < 1.3 * alone
+        assert steady_divergence(reference, np.concatenate(logits[sequence])) < 1.3 * alone
 
 
 @pytest.mark.parametrize("unified", [True, False])
@@ -58,11 +59,11 @@ def test_fifty_shifts_cost_no_more_than_one(texts):
             return context.feed(texts[0][1400:1700], 300)
 
     reference = after_cuts("", 1)
-    once = divergence(reference, after_cuts("turbo2", 1))
-    assert divergence(reference, after_cuts("turbo2", 50)) < 1.2 * once
+    once = steady_divergence(reference, after_cuts("turbo2", 1))
+    assert steady_divergence(reference, after_cuts("turbo2", 50)) < 1.2 * once
     with Context("turbo2") as unshifted, Context() as stock:
         tokens = [*texts[0][:4], *texts[0][404:1700]]
-        assert once < 1.5 * divergence(stock.feed(tokens, 300), unshifted.feed(tokens, 300))
+        assert once < 1.5 * steady_divergence(stock.feed(tokens, 300), unshifted.feed(tokens, 300))
 
 
 def test_a_shift_matches_stock_and_a_skipped_one_does_not(texts):
