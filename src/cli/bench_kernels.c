@@ -266,10 +266,12 @@ void time_case(const bench_case *shape, const bool wanted[BENCH_OPERATIONS], ben
     bench->output = allocate(tokens * bench->row_size, sizeof(float));
     bench->halves = allocate(2 * (size_t)transfer_cells(bench) * bench->row_size, sizeof(tq_half));
     bench->numbers = allocate((size_t)bench->config.cells, sizeof(int32_t));
-    for (size_t i = 0; bench->row_size > 0 && i < tokens * bench->row_size; i++) {
-        // Another row than any key's, which would draw all attention to that key.
-        bench->queries[i] = bench->rows[(i + (size_t)shape->key_size) % (RANDOM_ROWS * bench->row_size)] *
-                            (tq_mix(i) & 1 ? 1.0F : -1.0F);
+    for (size_t token = 0; token < tokens; token++) {
+        // Random signs, since a query equal to a key would give that key all its attention.
+        const float *row = bench->rows + token % RANDOM_ROWS * bench->row_size;
+        for (size_t i = 0, first = token * bench->row_size; i < bench->row_size; i++) {
+            bench->queries[first + i] = tq_mix(first + i) & 1 ? row[i] : -row[i];
+        }
     }
     for (int cell = 0; cell < bench->config.cells; cell++) {
         bench->numbers[cell] = cell;
