@@ -9,11 +9,10 @@
 
 static void give_notes(const char *program, const options *asked, list devices) {
     const char *fit = asked->values[OPTION_FIT];
-    const bool packs = devices.count > 1 || strcmp(devices.items[0], WEIGHTS_DEVICE) != 0;
     if (!is_off(fit) && (fit || !asked->values[OPTION_CONTEXT])) {
         note("--fit is off, since it would miscount what we hold; `turboquant size` finds the -c that fits");
     }
-    if (packs && strstr(name_of(program), "server") && !asked->values[OPTION_CACHE_RAM]) {
+    if (any_packs(devices) && strstr(name_of(program), "server") && !asked->values[OPTION_CACHE_RAM]) {
         note("the server also keeps idle prompts in RAM as f16, up to 8192 MiB; --cache-ram sets that limit");
     }
 }
@@ -25,7 +24,7 @@ static void replace_model(list command, const options *flags, const options *env
         }
     }
     if (environment->values[which] && !flags->values[which]) {
-        set_variable(option_variable(which), format("%s", hosted_path(environment->values[which])));
+        set_variable(option_variable(which), hosted_path(environment->values[which]));
     }
 }
 
@@ -57,10 +56,8 @@ int launch(const char *program, list arguments) {
     if (asked.values[OPTION_PRESETS]) {
         plan.values[OPTION_PRESETS] = translate_presets(asked.values[OPTION_PRESETS], environment, flags, &devices);
     }
-    if (devices.count > 0 && !plan.values[OPTION_DEVICE]) {
-        plan.values[OPTION_DEVICE] = "none";
-    }
     if (devices.count > 0) {
+        plan.values[OPTION_DEVICE] = plan.values[OPTION_DEVICE] ? plan.values[OPTION_DEVICE] : "none";
         check_environment();
         load_plugin_with(devices);
         check_stock_devices(check_plugin_loads(program, devices.items[0]));

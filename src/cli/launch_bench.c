@@ -45,7 +45,7 @@ static bench_arguments read_arguments(list arguments) {
 
 // Each value of each list must suit our devices.
 static void check_lists(const bench_arguments *read, list ours) {
-    const char *type = ours.count > 1 || strcmp(ours.items[0], WEIGHTS_DEVICE) != 0 ? "turbo4" : "f16";
+    const char *type = any_packs(ours) ? "turbo4" : "f16";
     const list models = read->values[OPTION_MODEL];
     for (option which = OPTION_DEVICE; which < OPTION_MODEL; which++) {
         for (int i = 0; i < read->values[which].count * (models.count ? models.count : 1); i++) {

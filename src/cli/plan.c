@@ -114,6 +114,10 @@ void check_packable(const options *asked) {
     }
 }
 
+bool any_packs(list devices) {
+    return devices.count > 1 || strcmp(devices.items[0], WEIGHTS_DEVICE) != 0;
+}
+
 list engine_names(void) {
     list engines = {0};
     while (tq_engine_name(engines.count)) {

@@ -17,6 +17,9 @@ cache_choice choose_cache(const char *keys, const char *values);
 // Refuses the settings that a packed cache cannot work with.
 void check_packable(const options *asked);
 
+// Whether any of our devices in a list that is not empty packs its cache.
+bool any_packs(list devices);
+
 list engine_names(void);
 
 // Refuses a bad engine or layer policy, and says which of the forks' variables have no effect.

@@ -9,6 +9,10 @@ float gaussian(uint64_t seed) {
     return radius * cosf((float)(bits & 0xFFFFFF) * (2 * (float)M_PI / 0x1p24F));
 }
 
+const tq_engine *engine_at(int index) {
+    return tq_engine_name(index) ? tq_engine_find(tq_engine_name(index)) : NULL;
+}
+
 static void *fresh(void *old, size_t count, size_t size) {
     free(old);
     void *made = calloc(count + 1, size);

@@ -2,7 +2,7 @@
 // cache's attention with the true one. Keys and queries are seeded, with RoPE, means and uneven channels as in a model.
 #pragma once
 
-#include "cache/cache.h"
+#include "cache/engine.h"
 
 #include <setjmp.h>
 #include <stdarg.h>
@@ -108,5 +108,8 @@ int rig_window_cells(const rig *host, int sequence);
 
 // Fails the test if any count or link inside the cache is wrong.
 void check_bookkeeping(const tq_cache *cache);
+
+// The engines that can run here, fastest first; NULL past the last.
+const tq_engine *engine_at(int index);
 
 float gaussian(uint64_t seed);

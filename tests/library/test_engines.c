@@ -13,10 +13,6 @@ static const double KERNEL_ERROR = 0.025;
 
 static double seconds[MOST_ENGINES];
 
-static const tq_engine *engine_at(int index) {
-    return tq_engine_name(index) ? tq_engine_find(tq_engine_name(index)) : NULL;
-}
-
 static void compare_attention(rig *host) {
     host->cache->engine = tq_engine_find("scalar");
     rig_attend(host);

@@ -1,5 +1,4 @@
 // TQ3_1S and TQ4_1S: the format, and each engine's encoder and products against plain floats.
-#include "cache/engine.h"
 #include "rig.h"
 #include "weights/type_ids.h"
 
@@ -19,10 +18,6 @@ enum {
 static float weights[VALUES];
 static float decoded[VALUES];
 static uint8_t file_rows[ROWS * BLOCKS * LARGEST_BLOCK];
-
-static const tq_engine *engine_at(int index) {
-    return tq_engine_name(index) ? tq_engine_find(tq_engine_name(index)) : NULL;
-}
 
 static void round_trip(const tq_engine *engine, tq_weight_type type, float size, const float *importance) {
     for (int i = 0; i < VALUES; i++) {
