@@ -112,6 +112,9 @@ int launch_bench(const char *program, list arguments) {
     if (index_of(arguments, "-fitt") >= 0 || index_of(arguments, "--fit-target") >= 0) {
         refuse("--fit-target would count the cache as f16 and could leave layers uncompressed; drop it");
     }
+    if (read.values[OPTION_DEVICE].count > 0) {
+        refuse("-dev would time TQ weights on a device that cannot read them; drop it");
+    }
     load_plugin_with(ours);
     check_stock_devices(check_plugin_loads(program, ours.items[0]));
 

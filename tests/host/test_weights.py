@@ -193,6 +193,7 @@ def test_llama_bench_a_router_and_size_take_tq_models(tiny, tmp_path, cache):
     assert not list(cache.glob("turboquant/weights/*"))
     rows = json.loads(run("llama-bench -p 8 -n 0 -r 1 -o json -ctk q8_0,turbo3 -m", Path(f"{tiny},{model}")).stdout)
     assert sorted(row["devices"] for row in rows) == ["turbo3-f16", "turbo3-f16", "weights", "weights"]
+    assert "drop it" in run("llama-bench -ctk f16 -dev none -m", model, status=2).stderr
     (tmp_path / "presets.ini").write_text(f"[tq]\nmodel = {model}\nc = 256\nctk = f16\n")
     with (
         Server("--models-preset", tmp_path / "presets.ini", model=None) as router,
