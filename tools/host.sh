@@ -8,7 +8,7 @@ package=llama-cpp-python==0.3.38
 sha256=0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f
 tree=llama_cpp_python-0.3.38/vendor/llama.cpp
 programs="llama-server llama-cli llama-completion llama-perplexity llama-bench llama-quantize llama-fit-params
-          llama-imatrix llama-gguf-split test-llama-archs test-llama-context"
+          llama-imatrix llama-gguf-split ggml-rpc-server test-llama-archs test-llama-context"
 
 folder=$1
 shift

@@ -22,7 +22,7 @@ const char eval_help[] =
     "\n"
     "    turboquant eval -m model.gguf -f notes.txt -c 8192 --plot quality.svg\n";
 
-enum { MOST_TRIES = 4, TEXT_BYTES_PER_TOKEN = 64, SECONDS_BETWEEN_NOTES = 5 };
+enum { MOST_TRIES = 8, TEXT_BYTES_PER_TOKEN = 64, SECONDS_BETWEEN_NOTES = 5 };
 
 // A divergence at which about one top token in 25 changes.
 static const double ACCEPTABLE_DIVERGENCE = 0.005;
@@ -104,36 +104,40 @@ static const char *write_clean_copy(gguf_span text, const request *asked, const 
     return path;
 }
 
-// llama.cpp's logger can lose its last lines when a quick run exits, so a run that lacks `last_label` is repeated.
-static captured run_perplexity(const request *asked, const char *type, list more, const char *last_label,
-                               double *seconds) {
+static captured run_perplexity(const request *asked, const char *type, list more, list variables, double *seconds) {
     list command = host_command(asked, "llama-perplexity", type, asked->context);
     PUSH(&command, "--chunks", "1", "--no-escape", index_of(asked->passed_on, "-ub") < 0 ? "-ub" : NULL, "64");
     push_each(&command, (const char *const *)more.items);
-    for (int tries = 1;; tries++) {
-        const double start = seconds_now();
-        const captured run = capture(command, (capture_options){.with_errors = true});
-        *seconds = seconds_now() - start;
-        if (run.status != 0 || strstr(run.output, last_label) || tries == MOST_TRIES) {
-            return run;
-        }
-    }
+    const double start = seconds_now();
+    const captured run = capture(command, (capture_options){.variables = variables, .with_errors = true});
+    *seconds = seconds_now() - start;
+    return run;
 }
 
+// Judged by the file that it writes, since llama.cpp's logger can lose its last lines when a quick run exits.
 static double write_reference(const request *asked, const char *text, const char *logits) {
     list more = {0};
     double seconds = 0;
     PUSH(&more, "-f", text, "--kl-divergence-base", logits);
-    const captured run = run_perplexity(asked, "f16", more, "per pass", &seconds);
-    const double tokens = number_after(run.output, "tokenizes to only ");
-    if (!isnan(tokens)) {
-        refuse("the text has about %.0f tokens, and -c %d needs that many; give a longer text or a smaller -c",
-               tokens / 2, asked->context);
-    }
-    if (run.status != 0 || !strstr(run.output, "per pass")) {
+    const captured run = run_perplexity(asked, "f16", more, (list){0}, &seconds);
+    if (run.status != 0) {
         fail("llama-perplexity failed with an f16 cache:%s", last_lines(run.output));
     }
+    if (map_file(logits).size < (size_t)asked->context) {
+        refuse("the text has fewer tokens than -c %d needs; give a longer text or a smaller -c", asked->context);
+    }
     return seconds;
+}
+
+// A run that lost its last lines is repeated, with threads that sleep when idle and so leave the logger a core.
+static captured compare_with_reference(const request *asked, const char *type, const char *logits, double *seconds) {
+    list more = {0};
+    PUSH(&more, "--kl-divergence", "--kl-divergence-base", logits);
+    captured run = run_perplexity(asked, type, more, (list){0}, seconds);
+    for (int tries = 1; tries < MOST_TRIES && run.status == 0 && !strstr(run.output, "Same top p:"); tries++) {
+        run = run_perplexity(asked, type, more, split("OMP_WAIT_POLICY=passive", ' '), seconds);
+    }
+    return run;
 }
 
 static double stock_bits(const char *type) {
@@ -159,9 +163,7 @@ static cache_choice choice_of(const char *type) {
 static result measure(const request *asked, const char *type, const char *logits, double *f16_mib) {
     const cache_choice choice = choice_of(type);
     result found = {.type = type, .packed = choice.packed};
-    list more = {0};
-    PUSH(&more, "--kl-divergence", "--kl-divergence-base", logits);
-    const captured run = run_perplexity(asked, type, more, "Same top p:", &found.seconds);
+    const captured run = compare_with_reference(asked, type, logits, &found.seconds);
     found.mean = number_after(run.output, "Mean    KLD:");
     found.tail = number_after(run.output, "99.9%   KLD:");
     found.same_top = number_after(run.output, "Same top p:");

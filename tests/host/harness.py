@@ -43,6 +43,8 @@ def document(name):
 def environment(variables=None):
     ours = ("LLAMA_ARG_", "TURBO", "GGML_BACKEND_PATH")
     clean = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
+    # Threads that spin while idle can starve llama.cpp's logger, which then loses its last lines.
+    clean["OMP_WAIT_POLICY"] = "passive"
     return {**clean, "PATH": f"{HOST / 'bin'}:{clean['PATH']}", **{k: str(v) for k, v in (variables or {}).items()}}
 
 
