@@ -53,7 +53,7 @@ endif()
 
 file(GLOB core_sources CONFIGURE_DEPENDS src/codec/*.c src/cache/*.c src/quantizer/*.c src/weights/*.c)
 set_source_files_properties(src/weights/blocks.c PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
-add_library(core OBJECT ${core_sources} src/system/pages.c)
+add_library(core OBJECT ${core_sources} src/system/posix/runtime.c)
 add_library(turboquant STATIC src/cpu/engines.c)
 target_link_libraries(turboquant PRIVATE core ${levels} PUBLIC m)
 
@@ -65,7 +65,7 @@ set_target_properties(plugin PROPERTIES OUTPUT_NAME turboquant-plugin)
 
 find_package(Threads REQUIRED)
 file(GLOB command_sources CONFIGURE_DEPENDS src/cli/*.c)
-add_executable(command ${command_sources} src/settings/settings.c)
+add_executable(command ${command_sources} src/system/posix/os.c src/settings/settings.c)
 target_compile_definitions(command PRIVATE TQ_HOST_FOLDER="llama.cpp-v1.0.0")
 target_link_libraries(command PRIVATE turboquant Threads::Threads ${CMAKE_DL_LIBS})
 set_target_properties(command PROPERTIES OUTPUT_NAME turboquant)

@@ -3,7 +3,7 @@
 #include "cache/lineage.h"
 #include "cache/rows.h"
 #include "cache/window.h"
-#include "system/pages.h"
+#include "system/runtime.h"
 
 #include <stdlib.h>
 

@@ -1,7 +1,7 @@
 #include "cache/window.h"
 
 #include "cache/frames.h"
-#include "system/pages.h"
+#include "system/runtime.h"
 
 // Spare slots that stay committed, so that decoding makes no system calls.
 enum { SPARE_SLOTS = TQ_SEAL_BATCH };

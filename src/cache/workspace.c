@@ -1,6 +1,6 @@
 #include "cache/workspace.h"
 
-#include "system/pages.h"
+#include "system/runtime.h"
 
 #include <stdlib.h>
 

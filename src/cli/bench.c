@@ -131,11 +131,11 @@ static void time_kernels(const request *asked, plot *figure) {
     for (int i = 0; i < BENCH_OPERATIONS; i++) {
         wanted[i] = index_of(asked->operations, operation_names[i]) >= 0 || index_of(asked->operations, "all") >= 0;
     }
-    const double bandwidth = measure_bandwidth(processor_count());
+    const double bandwidth = measure_bandwidth(os_processor_count());
     const char *separator = asked->model.json ? "[" : NULL;
     *figure = (plot){.title = "One layer", .x_label = "cells in the cache", .y_label = "calls per second"};
     if (!separator) {
-        printf("This machine reads %.1f GB/s on %d threads.\n\n", bandwidth / 1e9, processor_count());
+        printf("This machine reads %.1f GB/s on %d threads.\n\n", bandwidth / 1e9, os_processor_count());
         print_cells("operation", dimension_names);
         printf(" %10s %10s %7s %10s\n", "ms", "slowest", "GB/s", "bandwidth");
     }
@@ -214,7 +214,7 @@ int command_bench(list arguments) {
                                               "4",
                                               "1",
                                               "1",
-                                              format("%d", processor_count()),
+                                              format("%d", os_processor_count()),
                                               asked.model.model ? "0,4096" : "32768"};
     if (asked.lists[THREADS].count > 0) {
         PUSH(&asked.model.passed_on, "-t", asked.lists[THREADS].items[0]);

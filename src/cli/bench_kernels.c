@@ -1,6 +1,6 @@
 // Times the library's calls. It takes turns among several layers, as a model does, so that no CPU cache holds them.
 #include "cli/bench.h"
-#include "cli/system.h"
+#include "cli/processes.h"
 #include "codec/numbers.h"
 
 #include <sched.h>
@@ -203,15 +203,15 @@ static void time_operation(rig *bench, tq_worker worker, bench_operation operati
         call(bench, worker, BENCH_EXPORT, 0, &attention);
     }
     const int least_calls = operation == BENCH_WRITE ? TQ_CEIL_DIV(WRITTEN_TOKENS, shape->batch) : LEAST_CALLS;
-    const double begin = seconds_now();
+    const double begin = tq_seconds();
     for (int number = 0;; number++) {
-        const double start = seconds_now();
+        const double start = tq_seconds();
         call(bench, worker, operation, number, &attention);
         if (worker.index == 0) {
-            bench->times[number] = seconds_now() - start;
+            bench->times[number] = tq_seconds() - start;
             bench->calls = number + 1;
             bench->go_on =
-                bench->calls < MOST_CALLS && (bench->calls < least_calls || seconds_now() - begin < SECONDS_PER_TIMING);
+                bench->calls < MOST_CALLS && (bench->calls < least_calls || tq_seconds() - begin < SECONDS_PER_TIMING);
         }
         barrier(bench, worker);
         const bool go_on = bench->go_on;
@@ -302,9 +302,9 @@ double measure_bandwidth(int threads) {
     void *memory = memset(allocate(BANDWIDTH_BYTES, 1), 1, BANDWIDTH_BYTES);
     double best = 0;
     for (int i = 0; i < LEAST_CALLS; i++) {
-        const double start = seconds_now();
+        const double start = tq_seconds();
         run_threads(threads, read_share, memory);
-        best = fmax(best, BANDWIDTH_BYTES / (seconds_now() - start));
+        best = fmax(best, BANDWIDTH_BYTES / (tq_seconds() - start));
     }
     free(memory);
     return best;

@@ -64,8 +64,8 @@ static list host_command(const request *asked, const char *program, const char *
 
 static void show_writing(const char *so_far) {
     static double last_note;
-    if (seconds_now() - last_note > SECONDS_BETWEEN_NOTES) {
-        last_note = seconds_now();
+    if (tq_seconds() - last_note > SECONDS_BETWEEN_NOTES) {
+        last_note = tq_seconds();
         note("the model is writing a text: %zu characters so far", strlen(so_far));
     }
 }
@@ -108,9 +108,9 @@ static captured run_perplexity(const request *asked, const char *type, list more
     list command = host_command(asked, "llama-perplexity", type, asked->context);
     PUSH(&command, "--chunks", "1", "--no-escape", index_of(asked->passed_on, "-ub") < 0 ? "-ub" : NULL, "64");
     push_each(&command, (const char *const *)more.items);
-    const double start = seconds_now();
+    const double start = tq_seconds();
     const captured run = capture(command, (capture_options){.variables = variables, .with_errors = true});
-    *seconds = seconds_now() - start;
+    *seconds = tq_seconds() - start;
     return run;
 }
 
@@ -276,7 +276,7 @@ static void check_request(const request *asked, const char *folder) {
     const uint64_t vocabulary = gguf_number(&header, "tokenizer.ggml.tokens", 0);
     const double needed = (double)(vocabulary + 8) * asked->context + MIB;
     if ((double)free_disk_bytes(folder) < needed) {
-        fail("the reference logits need %.0f MiB, and %s has %.0f free; set TMPDIR to another folder or use a smaller "
+        fail("the reference logits need %.0f MiB, and %s has %.0f free; set " OS_TEMPORARY_VARIABLE " to another folder or use a smaller "
              "-c",
              needed / MIB, quoted(folder), (double)free_disk_bytes(folder) / MIB);
     }
@@ -289,7 +289,7 @@ static void check_request(const request *asked, const char *folder) {
 
 int command_eval(list arguments) {
     const request asked = read_request(arguments);
-    const char *chosen = getenv("TMPDIR");
+    const char *chosen = getenv(OS_TEMPORARY_VARIABLE);
     const char *folder = chosen && *chosen ? chosen : "/tmp";
     const char *prefix = format("%s/turboquant-eval", folder);
     check_request(&asked, folder);

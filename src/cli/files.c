@@ -1,22 +1,15 @@
-// The part of system.h that reads and writes files.
-#include "cli/system.h"
+#include "cli/files.h"
 
 #include "codec/numbers.h"
 
 #include <dirent.h>
 #include <errno.h>
-#include <fcntl.h>
-#include <ftw.h>
 #include <stdlib.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
-#include <sys/statvfs.h>
-#include <unistd.h>
 
-enum { LARGEST_TEXT = 16 << 20, OPEN_FOLDERS = 4, FIRST_INHERITED = 100 };
+enum { LARGEST_TEXT = 16 << 20 };
 
 char *absolute_path(const char *path) {
-    char *resolved = realpath(path, NULL);
+    char *resolved = os_absolute_path(path);
     if (!resolved) {
         fail("cannot find %s: %s", quoted(path), strerror(errno));
     }
@@ -24,12 +17,27 @@ char *absolute_path(const char *path) {
 }
 
 const char *own_path(void) {
-    return absolute_path("/proc/self/exe");
+    const char *path = os_own_path();
+    if (!path) {
+        fail("cannot find this program's own file: %s", strerror(errno));
+    }
+    return path;
+}
+
+char *own_file(const char *relative_path) {
+    const char *path = format("%s/%s", folder_of(own_path()), relative_path);
+    char *resolved = os_absolute_path(path);
+    if (!resolved) {
+        fail("%s is missing; install turboquant again", quoted(path));
+    }
+    return resolved;
 }
 
 const char *name_of(const char *path) {
-    const char *slash = strrchr(path, '/');
-    return slash ? slash + 1 : path;
+    for (const char *separator; (separator = strpbrk(path, OS_FOLDER_SEPARATORS));) {
+        path = separator + 1;
+    }
+    return path;
 }
 
 char *folder_of(const char *path) {
@@ -38,52 +46,43 @@ char *folder_of(const char *path) {
 }
 
 bool is_executable(const char *path) {
-    struct stat status;
-    return stat(path, &status) == 0 && S_ISREG(status.st_mode) && access(path, X_OK) == 0;
+    os_file_status status;
+    return os_status(path, &status) && status.is_ordinary && os_can_run(path);
 }
 
 char *cache_path(const char *name) {
     const char *base = getenv("XDG_CACHE_HOME");
-    const char *home = getenv("HOME");
+    const char *home = getenv(OS_HOME_VARIABLE);
     return base && *base ? format("%s/turboquant/%s", base, name)
-                         : format("%s/.cache/turboquant/%s", home ? home : "", name);
+                         : format("%s" OS_CACHE_IN_HOME "/turboquant/%s", home ? home : "", name);
 }
 
 void make_folders(const char *path) {
     for (size_t length = 1; length <= strlen(path); length++) {
-        if (path[length] == '/' || path[length] == '\0') {
-            const char *folder = format("%.*s", (int)length, path);
-            if (mkdir(folder, 0777) != 0 && errno != EEXIST) {
-                fail("cannot make the folder %s: %s", quoted(folder), strerror(errno));
-            }
+        const char *folder = strchr(OS_FOLDER_SEPARATORS, path[length]) ? format("%.*s", (int)length, path) : NULL;
+        os_file_status status;
+        if (folder && !os_status(format("%s/", folder), &status) && !os_make_folder(folder) && errno != EEXIST) {
+            fail("cannot make the folder %s: %s", quoted(folder), strerror(errno));
         }
     }
 }
 
 uint64_t free_disk_bytes(const char *folder) {
-    struct statvfs status;
-    if (statvfs(folder, &status) != 0) {
+    uint64_t bytes = 0;
+    if (!os_free_bytes(folder, &bytes)) {
         fail("cannot use the folder %s: %s", quoted(folder), strerror(errno));
     }
-    return (uint64_t)status.f_bavail * status.f_frsize;
+    return bytes;
 }
 
 gguf_span try_map_file(const char *path) {
-    const int file = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-    struct stat status;
-    void *data = MAP_FAILED;
-    if (file >= 0 && fstat(file, &status) == 0) {
-        errno = S_ISDIR(status.st_mode) ? EISDIR : ESPIPE;
-        if (S_ISREG(status.st_mode)) {
-            data = status.st_size ? mmap(NULL, (size_t)status.st_size, PROT_READ, MAP_PRIVATE, file, 0) : (void *)"";
-        }
+    os_file_status status;
+    if (!os_status(path, &status)) {
+        return (gguf_span){0};
     }
-    const int error = errno;
-    if (file >= 0) {
-        close(file);
-    }
-    errno = error;
-    return data == MAP_FAILED ? (gguf_span){0} : (gguf_span){data, (size_t)status.st_size};
+    errno = status.is_folder ? EISDIR : ESPIPE;
+    const void *data = !status.is_ordinary ? NULL : status.size ? os_map(path, status.size) : "";
+    return (gguf_span){data, data ? status.size : 0};
 }
 
 gguf_span map_file(const char *path) {
@@ -105,32 +104,28 @@ list read_lines(const char *path) {
 }
 
 bool is_same_file(const char *a, const char *b) {
-    struct stat first;
-    struct stat second;
-    return stat(a, &first) == 0 && stat(b, &second) == 0 && first.st_dev == second.st_dev &&
-           first.st_ino == second.st_ino;
+    os_file_status first;
+    os_file_status second;
+    return os_status(a, &first) && os_status(b, &second) &&
+           memcmp(first.identity, second.identity, sizeof first.identity) == 0;
 }
 
 uint64_t file_stamp(const char *path) {
-    struct stat status;
-    if (stat(path, &status) != 0) {
+    os_file_status status;
+    if (!os_status(path, &status)) {
         fail("cannot read %s: %s", quoted(path), strerror(errno));
     }
-    // The time of the last change of status, unlike that of the contents, cannot be set back.
-    return tq_mix(tq_mix(tq_mix((uint64_t)status.st_size) + (uint64_t)status.st_ctim.tv_sec) +
-                  (uint64_t)status.st_ctim.tv_nsec);
+    return tq_mix(tq_mix(tq_mix(status.size) + status.changed[0]) + status.changed[1]);
 }
 
-static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *place) {
-    (void)status, (void)kind, (void)place;
-    return remove(path);
-}
-
-void remove_others_in(const char *folder, const char *kept) {
+void remove_others_in(const char *folder, const char *kept) { // NOLINT(misc-no-recursion): as deep as the folders
     DIR *entries = opendir(folder);
     for (const struct dirent *entry; entries && (entry = readdir(entries));) {
-        if (entry->d_name[0] != '.' && strcmp(entry->d_name, kept) != 0) {
-            nftw(format("%s/%s", folder, entry->d_name), remove_entry, OPEN_FOLDERS, FTW_DEPTH | FTW_PHYS);
+        const char *path = format("%s/%s", folder, entry->d_name);
+        if (!is_one_of(entry->d_name, ". ..") && strcmp(entry->d_name, kept) != 0 && !os_remove(path) &&
+            (errno == ENOTEMPTY || errno == EEXIST)) {
+            remove_others_in(path, "");
+            os_remove(path);
         }
     }
     if (entries) {
@@ -138,56 +133,37 @@ void remove_others_in(const char *folder, const char *kept) {
     }
 }
 
-static _Noreturn void fail_to_write(const char *path) {
-    fail("cannot write %s: %s", quoted(path), strerror(errno));
+char *temporary_file(const char *prefix) {
+    char *path = format("%s.XXXXXX", prefix);
+    if (!os_make_temporary(path)) {
+        fail("cannot write in %s: %s", quoted(folder_of(path)), strerror(errno));
+    }
+    return path;
 }
 
-void make_link(const char *path, const char *target) {
-    if (symlink(target, path) != 0 && errno != EEXIST) {
-        fail_to_write(path);
+static void check_written(bool written, const char *path) {
+    if (!written) {
+        fail("cannot write %s: %s", quoted(path), strerror(errno));
     }
-}
-
-int open_for_programs(const char *path) {
-    const int file = open(path, O_RDONLY | O_CLOEXEC);
-    const int inherited = file >= 0 ? fcntl(file, F_DUPFD, FIRST_INHERITED) : -1;
-    if (inherited < 0) {
-        fail("cannot read %s: %s", quoted(path), strerror(errno));
-    }
-    close(file);
-    return inherited;
 }
 
 output_file start_output(const char *path, uint64_t size) {
-    struct stat status;
-    if (stat(path, &status) == 0 && !S_ISREG(status.st_mode)) {
+    os_file_status status;
+    if (os_status(path, &status) && !status.is_ordinary) {
         refuse("%s is a folder or a device; give the name of a file", quoted(path));
     }
     const char *temporary = temporary_file(path);
-    const output_file file = {path, temporary, open(temporary, O_WRONLY | O_CLOEXEC)};
-    if (file.descriptor < 0 || ftruncate(file.descriptor, (off_t)size) != 0) {
-        fail_to_write(path);
-    }
+    const output_file file = {path, temporary, os_open_sized(temporary, size)};
+    check_written(file.descriptor >= 0, path);
     return file;
 }
 
 void write_at(output_file file, uint64_t offset, const void *data, size_t size) {
-    for (size_t done = 0; done < size;) {
-        const ssize_t written = pwrite(file.descriptor, (const char *)data + done, size - done, (off_t)(offset + done));
-        if (written < 0 && errno != EINTR) {
-            fail_to_write(file.path);
-        }
-        done += written > 0 ? (size_t)written : 0;
-    }
+    check_written(os_write_at(file.descriptor, offset, data, size), file.path);
 }
 
 void finish_output(output_file file, bool secret) {
-    const mode_t withheld = umask(0);
-    umask(withheld);
-    if ((!secret && fchmod(file.descriptor, 0666 & ~withheld) != 0) || fsync(file.descriptor) != 0 ||
-        close(file.descriptor) != 0 || rename(file.temporary, file.path) != 0) {
-        fail_to_write(file.path);
-    }
+    check_written(os_finish(file.descriptor, file.temporary, file.path, secret), file.path);
 }
 
 void write_file(const char *path, const char *text, size_t size, bool secret) {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cli/model.h"
-#include "cli/system.h"
+#include "cli/processes.h"
 
 // A path is used as it is. A name is looked up on PATH, then in the host that `make host` builds.
 char *find_program(const char *name);

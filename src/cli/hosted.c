@@ -1,11 +1,12 @@
 #include "cli/hosted.h"
 
 #include "cli/rewrite.h"
-#include "cli/system.h"
+#include "cli/files.h"
 #include "codec/numbers.h"
 #include "settings/settings.h"
 #include "weights/matrix.h"
 
+#include <errno.h>
 #include <stdlib.h>
 
 enum { LONGEST_STEM = 200 };
@@ -34,7 +35,7 @@ static tensor_plan *plan_copy(const model *source) {
 }
 
 static void write_copy(const model *source, const char *folder, bool header_only) {
-    rewrite_job job = {source, plan_copy(source), -1, processor_count(), header_only, TENSORS_SHARD};
+    rewrite_job job = {source, plan_copy(source), -1, os_processor_count(), header_only, TENSORS_SHARD};
     remove_others_in(folder_of(folder), name_of(folder));
     make_folders(folder);
     if (!header_only) {
@@ -46,16 +47,25 @@ static void write_copy(const model *source, const char *folder, bool header_only
     rewrite_model(&job, format("%s/keys", folder));
 }
 
+static void make_link(const char *path, const char *target) {
+    if (!os_link(path, target) && errno != EEXIST) {
+        fail("cannot write %s: %s", quoted(path), strerror(errno));
+    }
+}
+
 // The copy is a split model, and llama.cpp opens neither shard under its real name. The name that it needs for the
 // first is a link to a descriptor that only our programs inherit, so stock llama.cpp finds no file there.
 static const char *link_shards(const char *folder, const char *name) {
-    const int descriptor = open_for_programs(format("%s/keys", folder));
-    const char *links = format("%s/%d", folder, descriptor);
+    const char *keys = os_private_path(format("%s/keys", folder));
+    if (!keys) {
+        fail("cannot read %s: %s", quoted(format("%s/keys", folder)), strerror(errno));
+    }
+    const char *links = format("%s/%s", folder, name_of(keys));
     const char *ending = strrchr(name, '.');
     const char *stem =
         format("%s/%.*s", links, (int)TQ_MIN(ending ? (size_t)(ending - name) : strlen(name), LONGEST_STEM), name);
     make_folders(links);
-    make_link(format("%s-00001-of-00002.gguf", stem), format("/dev/fd/%d", descriptor));
+    make_link(format("%s-00001-of-00002.gguf", stem), keys);
     make_link(format("%s-00002-of-00002.gguf", stem), "../tensors");
     return format("%s-00001-of-00002.gguf", stem);
 }
@@ -63,6 +73,9 @@ static const char *link_shards(const char *folder, const char *name) {
 const char *hosted_path(const char *path) {
     if (!has_tq_weights(path)) {
         return path;
+    }
+    if (!OS_HAS_PRIVATE_PATHS) {
+        refuse("TQ weights run on Linux only; `turboquant convert` makes a file of %s that runs here", quoted(path));
     }
     load_tensor_types(host_program);
     const model source = open_model(path);

@@ -1,6 +1,6 @@
 #include "cli/imatrix.h"
 
-#include "cli/system.h"
+#include "cli/files.h"
 #include "cli/tensor_types.h"
 
 #include <math.h>

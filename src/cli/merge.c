@@ -1,6 +1,6 @@
 #include "cli/merge.h"
 
-#include "cli/system.h"
+#include "cli/files.h"
 
 #include <string.h>
 

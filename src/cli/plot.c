@@ -1,6 +1,6 @@
 #include "cli/plot.h"
 
-#include "cli/system.h"
+#include "cli/files.h"
 
 #include <math.h>
 #include <string.h>

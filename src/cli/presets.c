@@ -2,7 +2,7 @@
 
 #include "cli/hosted.h"
 #include "cli/plan.h"
-#include "cli/system.h"
+#include "cli/files.h"
 
 #include <string.h>
 

@@ -54,7 +54,7 @@ static bool is_number(const char *text) {
 static int thread_count(list positional, int place) {
     const int threads =
         place < positional.count ? parse_number("THREADS", positional.items[place], 0, MOST_THREADS) : 0;
-    return threads ? threads : processor_count();
+    return threads ? threads : os_processor_count();
 }
 
 static void add_overrides_from(recipe *rules, const char *path) {

@@ -1,5 +1,7 @@
 #include "cli/recipes.h"
 
+#include "system/os.h"
+
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -64,8 +66,9 @@ void add_override(recipe *to, const char *text) {
     type_override *added = &to->overrides[to->override_count++];
     added->type = parse_tensor_type("a tensor's type", trimmed(equals + 1, strlen(equals + 1)));
     const char *pattern = trimmed(text, (size_t)(equals - text));
-    if (regcomp(&added->pattern, as_posix(pattern), REG_EXTENDED | REG_ICASE | REG_NOSUB) != 0) {
-        refuse("%s is not a regular expression", quoted(pattern));
+    added->pattern = os_pattern(as_posix(pattern));
+    if (!added->pattern) {
+        refuse("%s is not " OS_PATTERN_KIND, quoted(pattern));
     }
 }
 
@@ -112,7 +115,7 @@ static tensor_type wanted_type(const recipe *rules, const model *source, const g
     }
     for (size_t i = 0; !rules->pure && i < rules->override_count; i++) {
         if (rules->overrides[i].type != rules->base &&
-            regexec(&rules->overrides[i].pattern, tensor->name, 0, NULL, 0) == 0) {
+            os_matches(rules->overrides[i].pattern, tensor->name)) {
             return rules->overrides[i].type;
         }
     }

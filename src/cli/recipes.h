@@ -3,12 +3,10 @@
 
 #include "cli/model.h"
 
-#include <regex.h>
-
 #define NO_TYPE UINT32_MAX
 
 typedef struct {
-    regex_t pattern;
+    const void *pattern;
     tensor_type type;
 } type_override;
 

@@ -1,9 +1,9 @@
 #include "cli/rewrite.h"
 
-#include "cli/system.h"
+#include "cli/processes.h"
 #include "codec/numbers.h"
 #include "settings/settings.h"
-#include "system/pages.h"
+#include "system/runtime.h"
 #include "weights/matrix.h"
 
 #include <stdatomic.h>
@@ -206,15 +206,15 @@ static void write_pieces(void *data, int thread, int threads) {
     (void)threads;
     writer *out = data;
     const size_t tensors = written_tensors(out->job);
-    double last_note = seconds_now();
+    double last_note = tq_seconds();
     size_t index = 0;
     for (uint64_t piece = out->next_piece++; piece < out->first_pieces[tensors]; piece = out->next_piece++) {
         while (piece >= out->first_pieces[index + 1]) {
             index++;
         }
         write_piece(out, index, piece - out->first_pieces[index], &out->totals[thread]);
-        if (thread == 0 && seconds_now() - last_note > SECONDS_BETWEEN_NOTES) {
-            last_note = seconds_now();
+        if (thread == 0 && tq_seconds() - last_note > SECONDS_BETWEEN_NOTES) {
+            last_note = tq_seconds();
             note("%3.0f%%, tensor %zu of %zu", 100.0 * (double)piece / (double)out->first_pieces[tensors], index + 1,
                  tensors);
         }

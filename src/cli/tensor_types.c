@@ -1,7 +1,7 @@
 #include "cli/tensor_types.h"
 
 #include "cache/engine.h"
-#include "cli/system.h"
+#include "cli/processes.h"
 #include "settings/settings.h"
 
 #include <stdlib.h>
@@ -58,7 +58,7 @@ static const struct {
 enum { WRITABLE = sizeof writable / sizeof *writable, LAST_TYPE = TQ_WRITTEN_ID + TQ4_1S };
 
 void load_tensor_types(const char *program) {
-    void *library = load_library_of(program, "libggml-base");
+    void *library = load_library_of(program, "ggml-base");
     *(void **)&ggml.traits = find_symbol(library, "ggml_get_type_traits");
     *(void **)&ggml.requires_imatrix = find_symbol(library, "ggml_quantize_requires_imatrix");
     *(void **)&ggml.quantize = find_symbol(library, "ggml_quantize_chunk");

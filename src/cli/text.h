@@ -2,11 +2,11 @@
 // runs out.
 #pragma once
 
-#include <stdbool.h>
-#include <stddef.h>
+#include "system/runtime.h"
+
 #include <stdint.h>
 
-#define PRINTF_LIKE __attribute__((format(printf, 1, 2)))
+#define PRINTF_LIKE TQ_PRINTF(1, 2)
 
 enum { EXIT_USAGE = 2, EXIT_NOT_FOUND = 127 };
 

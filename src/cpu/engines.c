@@ -1,12 +1,12 @@
 // Picks a CPU level at run time.
 #include "cpu/engines.h"
 
+#include "system/runtime.h"
+
 #include <strings.h>
 
 #if defined(__x86_64__)
 #include <cpuid.h>
-#elif defined(__aarch64__)
-#include <sys/auxv.h>
 #endif
 
 enum { MOST_ENGINES = 5 };
@@ -36,7 +36,7 @@ static int list_engines(const tq_engine *engines[MOST_ENGINES]) {
         engines[count++] = &tq_engine_avx2;
     }
 #elif defined(__aarch64__)
-    if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) {
+    if (tq_has_arm_dot_products()) {
         engines[count++] = &tq_engine_neon;
     }
 #endif

@@ -1,7 +1,7 @@
 #include "plugin/buffer.h"
 
 #include "plugin/layer.h"
-#include "system/pages.h"
+#include "system/runtime.h"
 
 #include <stdio.h>
 #include <stdlib.h>

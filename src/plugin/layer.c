@@ -1,7 +1,7 @@
 #include "plugin/layer.h"
 
 #include "settings/settings.h"
-#include "system/pages.h"
+#include "system/runtime.h"
 
 #include <stdarg.h>
 #include <stdio.h>

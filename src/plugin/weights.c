@@ -1,7 +1,7 @@
 #include "plugin/weights.h"
 
 #include "cache/engine.h"
-#include "system/pages.h"
+#include "system/runtime.h"
 
 enum { INPUTS_PER_CALL = 64, CHUNKS_PER_THREAD = 4 };
 

@@ -1,13 +1,12 @@
-// Everything that the command asks of the operating system. Failures stop the command with a message.
+// Paths and files. Failures stop the command with a message.
 #pragma once
 
 #include "cli/text.h"
+#include "system/os.h"
 #include "weights/gguf.h"
 
 #include <stdint.h>
 #include <stdio.h>
-
-// ---- Files ----
 
 const char *own_path(void);
 char *folder_of(const char *path);
@@ -18,6 +17,9 @@ bool is_executable(const char *path);
 char *cache_path(const char *name);
 void make_folders(const char *path);
 uint64_t free_disk_bytes(const char *folder);
+
+// A file that is installed with the command, by its path from the command's folder.
+char *own_file(const char *relative_path);
 
 // Empty, with errno set, if the file cannot be read.
 gguf_span try_map_file(const char *path);
@@ -31,12 +33,6 @@ bool is_same_file(const char *a, const char *b);
 
 // A number that changes when the file does.
 uint64_t file_stamp(const char *path);
-
-// Keeps one that is there.
-void make_link(const char *path, const char *target);
-
-// A descriptor for reading, which stays open in the programs that we start.
-int open_for_programs(const char *path);
 
 // Removes all that a folder holds but `kept`.
 void remove_others_in(const char *folder, const char *kept);
@@ -57,40 +53,3 @@ void finish_output(output_file file, bool secret);                              
 
 // Writes the whole file or none of it.
 void write_file(const char *path, const char *text, size_t size, bool secret);
-
-// ---- Programs ----
-
-// NULL if no folder of PATH has it.
-char *search_path(const char *name);
-
-// A shared library that was built or installed with the program.
-void *load_library_of(const char *program, const char *name);
-void *find_symbol(void *library, const char *name);
-
-// A NULL value removes the variable.
-void set_variable(const char *name, const char *value);
-
-_Noreturn void replace_process(list command);
-
-typedef struct {
-    list variables;                            // NAME=value, for this program only
-    bool with_errors;                          // standard error is captured too, not passed through
-    void (*on_output)(const char *all_so_far); // may be NULL
-} capture_options;
-
-typedef struct {
-    char *output;
-    int status; // 128 plus the signal, if one ended the program
-} captured;
-
-// Runs a program with no input. A signal that ends this command ends the program too.
-captured capture(list command, capture_options options);
-
-// ---- Time and threads ----
-
-double seconds_now(void);
-int processor_count(void);
-bool errors_go_to_terminal(void);
-
-// Calls `work` on `count` threads, and returns when all have finished.
-void run_threads(int count, void (*work)(void *data, int index, int count), void *data);
