@@ -1,6 +1,8 @@
 cmake_minimum_required(VERSION 3.18)
 project(turboquant VERSION 0.1.0 LANGUAGES C)
 
+include(GNUInstallDirs)
+
 option(TQ_TESTS "Build the tests, which need cmocka" OFF)
 set(TQ_HOST "" CACHE PATH "The folder that tools/host.sh filled, for the tests that need llama.cpp")
 set(TQ_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address;undefined")
@@ -16,7 +18,7 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bin)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/lib)
 
 add_compile_options(-Wall -Wextra -Werror -ffp-contract=fast -fno-math-errno -fno-strict-aliasing)
-add_compile_definitions(_GNU_SOURCE TQ_VERSION="${PROJECT_VERSION}")
+add_compile_definitions(_GNU_SOURCE TQ_BUILDING_SHARED TQ_VERSION="${PROJECT_VERSION}")
 include_directories(include src)
 foreach(sanitizer ${TQ_SANITIZE})
     add_compile_options(-g -O1 -fsanitize=${sanitizer} -fno-sanitize-recover=all)
@@ -51,23 +53,47 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
     list(APPEND levels level_neon)
 endif()
 
-file(GLOB core_sources CONFIGURE_DEPENDS src/codec/*.c src/cache/*.c src/quantizer/*.c src/weights/*.c)
-set_source_files_properties(src/weights/blocks.c PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
-add_library(core OBJECT ${core_sources} src/system/posix/runtime.c)
-add_library(turboquant STATIC src/cpu/engines.c)
-target_link_libraries(turboquant PRIVATE core ${levels} PUBLIC m)
+file(GLOB kernel_inputs CONFIGURE_DEPENDS src/gpu/kernels/*.h src/gpu/arguments.h src/codec/*.h src/cache/tile.h src/weights/*.h)
+add_custom_command(
+    OUTPUT kernels.cl kernel_source.c
+    COMMAND ${CMAKE_COMMAND} -DSOURCES=${PROJECT_SOURCE_DIR}/src -DOUTPUT=${PROJECT_BINARY_DIR}
+            -P ${PROJECT_SOURCE_DIR}/cmake/join_kernels.cmake
+    DEPENDS ${kernel_inputs} cmake/join_kernels.cmake
+    VERBATIM)
 
-# ggml's symbols stay undefined: the plug-in binds to the host that loads it.
+if(WIN32)
+    set(system src/system/windows)
+    set(system_resources ${system}/command.rc)
+    add_link_options(-static)
+else()
+    set(system src/system/posix)
+endif()
+find_package(Threads REQUIRED)
+set(system_libraries m Threads::Threads ${CMAKE_DL_LIBS})
+
+file(GLOB core_sources CONFIGURE_DEPENDS src/codec/*.c src/cache/*.c src/gpu/*.c src/quantizer/*.c src/weights/*.c)
+set_source_files_properties(src/weights/blocks.c PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
+add_library(core OBJECT ${core_sources} ${system}/runtime.c kernel_source.c)
+add_library(engines OBJECT src/cpu/engines.c)
+
+# The plug-in and the command use more than the public API, so each has the library inside it.
+add_library(internal STATIC)
+target_link_libraries(internal PRIVATE core engines ${levels} PUBLIC ${system_libraries})
+
+add_library(turboquant SHARED)
+target_link_libraries(turboquant PRIVATE core engines ${levels} ${system_libraries})
+target_include_directories(turboquant INTERFACE $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+set_target_properties(turboquant PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
+
 file(GLOB plugin_sources CONFIGURE_DEPENDS src/plugin/*.c)
 add_library(plugin MODULE ${plugin_sources} src/settings/settings.c)
-target_link_libraries(plugin PRIVATE turboquant)
+target_link_libraries(plugin PRIVATE internal)
 set_target_properties(plugin PROPERTIES OUTPUT_NAME turboquant-plugin)
 
-find_package(Threads REQUIRED)
 file(GLOB command_sources CONFIGURE_DEPENDS src/cli/*.c)
-add_executable(command ${command_sources} src/system/posix/os.c src/settings/settings.c)
+add_executable(command ${command_sources} ${system}/os.c ${system_resources} src/settings/settings.c)
 target_compile_definitions(command PRIVATE TQ_HOST_FOLDER="llama.cpp-v1.0.0")
-target_link_libraries(command PRIVATE turboquant Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(command PRIVATE internal)
 set_target_properties(command PROPERTIES OUTPUT_NAME turboquant)
 
 if(TQ_TESTS)

@@ -1,8 +1,8 @@
 // libturboquant: a key-value cache for attention, packed into 2 to 4 bits per value.
 //
 // One tq_cache serves one attention layer. A step is: claim cells, write their keys and values, attend, observe, seal.
-// The library starts no threads, prints nothing and keeps no global state. Calls on one object must not overlap, except
-// where a function says so.
+// The library starts no threads and prints nothing. Its only global state is the GPUs that it has opened. Calls on one
+// object must not overlap, except where a function says so.
 #ifndef TURBOQUANT_H
 #define TURBOQUANT_H
 
@@ -14,7 +14,13 @@
 extern "C" {
 #endif
 
+#if defined(TQ_BUILDING_SHARED) && defined(_WIN32)
+#define TQ_API __declspec(dllexport)
+#elif defined(TQ_BUILDING_SHARED)
 #define TQ_API __attribute__((visibility("default")))
+#else
+#define TQ_API
+#endif
 
 #define TQ_MAX_HEAD_SIZE 768   // head sizes are multiples of 16 up to this
 #define TQ_MAX_HEADS 1024      // of keys, and of queries
@@ -28,6 +34,7 @@ typedef enum {
     TQ_ERROR_LIMIT,
     TQ_ERROR_MEMORY,
     TQ_ERROR_ENGINE,
+    TQ_ERROR_DEVICE, // a GPU failed, and its caches are lost
 } tq_status;
 
 typedef enum { TQ_TURBO2, TQ_TURBO2_5, TQ_TURBO3, TQ_TURBO3_5, TQ_TURBO4, TQ_Q8_0, TQ_F16, TQ_TYPE_COUNT } tq_type;
@@ -44,11 +51,16 @@ TQ_API bool tq_type_is_turbo(tq_type type);
 // Accepts any letter case, and "turbo3_0" for "turbo3".
 TQ_API tq_status tq_type_parse(const char *name, tq_type *type);
 
-// The engines that this machine can run, fastest first; NULL past the last.
+// The CPU engines that this machine can run, fastest first; NULL past the last.
 TQ_API const char *tq_engine_name(int index);
 
-// The engine that `name` selects here, or NULL if there is none. NULL, "" and "cpu" select the fastest.
+// The engine that `name` selects here, or NULL if there is none. NULL, "" and "cpu" select the fastest CPU engine.
+// "cuda", "hip" and "opencl" select a GPU: the first, or after a colon one by its number, PCI address or name. The first
+// use of a GPU compiles its kernels and checks them against the CPU's.
 TQ_API const char *tq_engine_resolve(const char *name);
+
+// Why `name` selects no engine, or why its GPU has failed since. NULL if all is well.
+TQ_API const char *tq_engine_problem(const char *name);
 
 // ---- The cache ----
 
@@ -160,7 +172,7 @@ typedef struct {
     float *output;      // [slices][tokens][heads][value_size]
 } tq_attention;
 
-// Every worker gets the same status.
+// Every worker gets the same status, except that worker 0 alone drives a GPU and learns of its failure.
 TQ_API tq_status tq_attend(const tq_cache *cache, const tq_attention *attention, tq_worker worker);
 
 // Learns from the mask which sequence each new cell belongs to, and from the queries which channels matter. Then picks

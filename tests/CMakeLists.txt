@@ -1,13 +1,15 @@
 find_library(cmocka cmocka REQUIRED)
 
 add_library(rig STATIC library/rig.c)
-target_link_libraries(rig PUBLIC ${cmocka} Threads::Threads m)
+target_link_libraries(rig PUBLIC ${cmocka} ${system_libraries})
 
 foreach(name codec engines quantizer sequences threads weights)
     add_executable(test_${name} library/test_${name}.c)
-    target_link_libraries(test_${name} PRIVATE rig turboquant)
+    target_link_libraries(test_${name} PRIVATE rig internal)
     add_test(NAME ${name} COMMAND test_${name})
 endforeach()
+
+add_subdirectory(gpu)
 
 if(NOT TQ_HOST)
     return()

@@ -2,18 +2,10 @@
 #include "cache/attend.h"
 
 #include "cache/mask.h"
+#include "cache/mirror.h"
 #include "cache/workspace.h"
 
 enum { LEAST_TILES_PER_SPLIT = 4 };
-
-float tq_alibi_slope(const tq_attention *attention, int head) {
-    if (attention->alibi_bias <= 0) {
-        return 1;
-    }
-    const int whole = 1 << (31 - __builtin_clz((unsigned)attention->heads));
-    const float steps = head < whole ? (float)(head + 1) : (float)(head - whole) + 0.5F;
-    return exp2f(-attention->alibi_bias * steps / (float)whole);
-}
 
 tq_status tq_attention_check(const tq_cache *cache, const tq_attention *attention) {
     if (!cache || !attention || !attention->mask || !attention->mask->ready || !attention->queries ||
@@ -123,6 +115,12 @@ tq_status tq_attend(const tq_cache *cache, const tq_attention *attention, tq_wor
     const tq_status status = tq_attention_check(cache, attention);
     if (status != TQ_OK || !attention->output || !tq_worker_is_valid(worker)) {
         return status != TQ_OK ? status : TQ_ERROR_ARGUMENT;
+    }
+    if (cache->mirror) {
+        if (worker.index == 0) {
+            cache->engine->mirror->attend(cache, attention);
+        }
+        return worker.index == 0 ? tq_mirror_status(cache) : TQ_OK;
     }
     tq_workspace *workspace = worker.workspace;
     const tq_attend_plan plan = tq_attend_plan_for(cache, attention, worker.count);

@@ -1,6 +1,7 @@
 // A cache's life, and the way new rows enter it.
 #include "cache/frames.h"
 #include "cache/lineage.h"
+#include "cache/mirror.h"
 #include "cache/rows.h"
 #include "cache/window.h"
 #include "system/runtime.h"
@@ -16,11 +17,11 @@ typedef struct {
     bool fills; // a full cache uses all of it
 } region;
 
-enum { REGIONS = 12 };
+enum { REGIONS = 14 };
 
 static void list_regions(tq_cache *cache, region regions[REGIONS]) {
     const tq_layout *layout = &cache->layout;
-    const size_t tiles = (size_t)layout->heads * (size_t)layout->tiles;
+    const size_t tiles = cache->engine->mirror ? 0 : (size_t)layout->heads * (size_t)layout->tiles;
     const size_t slots = (size_t)tq_window_capacity(cache);
     const size_t frames = (size_t)cache->frame_capacity;
     const size_t bases = (size_t)tq_basis_capacity(cache);
@@ -30,8 +31,10 @@ static void list_regions(tq_cache *cache, region regions[REGIONS]) {
         {(void **)&cache->tags, (size_t)layout->tiles * TQ_TILE * sizeof(tq_tag), true},
         {(void **)&cache->slots, slots * sizeof(tq_slot), false},
         {(void **)&cache->slot_rows, slots * layout->slot_bytes, false},
+        {(void **)&cache->passing_rows, 2 * layout->slot_bytes, false},
         {(void **)&cache->lineages, TQ_MAX_LINEAGES * sizeof(tq_lineage), false},
         {(void **)&cache->statistics, TQ_MAX_LINEAGES * tq_lineage_bytes(layout), false},
+        {(void **)&cache->samples, TQ_MAX_SAMPLES * sizeof(tq_sample), false},
         {(void **)&cache->means, tq_lineage_bytes(layout) / 2, false},
         {(void **)&cache->frames, frames * sizeof(tq_frame), false},
         {(void **)&cache->frame_data, frames * layout->frame_bytes, false},
@@ -42,12 +45,15 @@ static void list_regions(tq_cache *cache, region regions[REGIONS]) {
 }
 
 tq_status tq_cache_create(const tq_config *config, tq_cache **cache) {
+    return config ? tq_cache_create_on(tq_engine_find(config->engine), config, cache) : TQ_ERROR_ARGUMENT;
+}
+
+tq_status tq_cache_create_on(const tq_engine *engine, const tq_config *config, tq_cache **cache) {
     tq_layout layout;
-    const tq_status status = cache ? tq_layout_plan(config, &layout) : TQ_ERROR_ARGUMENT;
+    tq_status status = cache ? tq_layout_plan(config, &layout) : TQ_ERROR_ARGUMENT;
     if (status != TQ_OK) {
         return status;
     }
-    const tq_engine *engine = tq_engine_find(config->engine);
     tq_cache *made = engine ? malloc(sizeof *made) : NULL;
     if (!made) {
         return engine ? TQ_ERROR_MEMORY : TQ_ERROR_ENGINE;
@@ -67,10 +73,12 @@ tq_status tq_cache_create(const tq_config *config, tq_cache **cache) {
     list_regions(made, regions);
     for (int i = 0; i < REGIONS; i++) {
         *regions[i].start = regions[i].fills ? tq_pages_allocate(regions[i].bytes) : tq_pages_reserve(regions[i].bytes);
-        if (!*regions[i].start) {
-            tq_cache_destroy(made);
-            return TQ_ERROR_MEMORY;
-        }
+        status = *regions[i].start ? status : TQ_ERROR_MEMORY;
+    }
+    status = status == TQ_OK && engine->mirror ? engine->mirror->create(made) : status;
+    if (status != TQ_OK) {
+        tq_cache_destroy(made);
+        return status;
     }
     *cache = made;
     return TQ_OK;
@@ -79,6 +87,9 @@ tq_status tq_cache_create(const tq_config *config, tq_cache **cache) {
 void tq_cache_destroy(tq_cache *cache) {
     if (!cache) {
         return;
+    }
+    if (cache->mirror) {
+        cache->engine->mirror->destroy(cache);
     }
     region regions[REGIONS];
     list_regions(cache, regions);
@@ -92,6 +103,9 @@ void tq_cache_destroy(tq_cache *cache) {
 void tq_cache_clear(tq_cache *cache) {
     if (!cache) {
         return;
+    }
+    if (cache->mirror) {
+        cache->engine->mirror->clear(cache);
     }
     for (int cell = cache->layout.cells - 1; cell >= 0; cell--) {
         if (cache->tags[cell] != TQ_TAG_EMPTY) {
@@ -109,12 +123,21 @@ void tq_cache_clear(tq_cache *cache) {
     }
 }
 
+static void touch_new_rows(const tq_cache *cache) {
+    if (cache->mirror) {
+        cache->engine->mirror->touch_new_rows(cache);
+    }
+}
+
 tq_status tq_cache_claim(tq_cache *cache, const int32_t *cells, int count) {
     if (!cache || !cells || count < 0) {
         return TQ_ERROR_ARGUMENT;
     }
     if (count > TQ_MAX_BATCH) {
         return TQ_ERROR_LIMIT;
+    }
+    if (tq_settle(cache, false) != TQ_OK) {
+        return tq_mirror_status(cache);
     }
     int new_slots = 0;
     for (int i = 0; i < count; i++) {
@@ -132,6 +155,7 @@ tq_status tq_cache_claim(tq_cache *cache, const int32_t *cells, int count) {
         memset(tq_slot_row(cache, TQ_KEYS, 0, tq_window_add(cache, cells[i])), 0, cache->layout.slot_bytes);
     }
     cache->clock += count;
+    touch_new_rows(cache);
     return TQ_OK;
 }
 
@@ -153,5 +177,6 @@ tq_status tq_cache_write(tq_cache *cache, tq_side side, int32_t cell, const floa
             tq_row_store(cache, stored, channels, tq_slot_row(cache, stored, head, slot));
         }
     }
+    touch_new_rows(cache);
     return TQ_OK;
 }

@@ -3,18 +3,6 @@
 
 #include "cache/layout.h"
 
-// 0 for an empty cell, a frame's number below TQ_TAG_SLOT, else TQ_TAG_SLOT plus a slot's number.
-typedef uint16_t tq_tag;
-
-enum {
-    TQ_TAG_EMPTY = 0,
-    TQ_TAG_PLAIN = 1, // stands in for a frame where keys are f16
-    TQ_TAG_SLOT = 0x5000,
-    TQ_MAX_SLOTS = 0x10000 - TQ_TAG_SLOT,
-    TQ_MAX_LINEAGES = 1024,
-    TQ_NONE = -1,
-};
-
 typedef struct {
     int32_t cell;
     int32_t older; // the slots form a list by age
@@ -24,6 +12,7 @@ typedef struct {
     tq_tag frame;    // the frame that it will be sealed under, once that has been fitted
     uint8_t first;   // 1 to TQ_FIRST_TOKENS for the first tokens of a sequence, else 0
     bool due;        // the next seal packs it
+    bool seen;       // by the last token of its lineage, in a step that seals
 } tq_slot;
 
 // A sequence, as far as masks reveal it. It lives while it has slots.
@@ -36,18 +25,10 @@ typedef struct {
     int32_t recent;    // slots that are not first tokens
     int32_t token;     // its last token in the step being observed, or TQ_NONE
     int32_t basis;     // or TQ_NONE
+    int32_t to_seal;   // slots that it gives up in that step
     bool unattributed; // no query has seen it yet, so it may mix sequences
     bool restored;     // it holds only what was exported from windows, and so may hold several
 } tq_lineage;
-
-// What a run of tokens shares. Its data holds, for each head, a tq_frame_head.
-typedef struct {
-    int32_t users;     // cells and slots
-    int32_t basis;     // TQ_NONE marks a free entry
-    int32_t shift;     // positions that its cells have moved since they were coded
-    uint32_t check;    // nonzero once exported: the frame then outlives its users, for imports to find
-    uint32_t exported; // when, to drop the oldest first
-} tq_frame;
 
 typedef struct {
     float gain;     // multiplies the scale of every token
@@ -58,18 +39,31 @@ typedef struct {
     int32_t users; // frames and lineages; 0 marks a free entry
 } tq_basis_use;
 
+// A token whose queries a step reads after its mask.
+typedef struct {
+    int32_t slice;
+    int32_t token;
+    int16_t lineage;
+    int16_t stands_for; // tokens in the lineage's statistics; 0 if it rates the lineage's sinks instead
+} tq_sample;
+
+enum { TQ_MAX_SAMPLES = TQ_MAX_BATCH + TQ_MAX_LINEAGES };
+
 typedef struct tq_engine tq_engine;
+typedef struct tq_mirror tq_mirror;
 
 struct tq_cache {
     tq_layout layout;
     const tq_engine *engine;
     bool dense_values;
 
-    uint8_t *tiles[2]; // by side: [head][tile]
+    tq_mirror *mirror; // on a GPU, or NULL
+    uint8_t *tiles[2]; // by side: [head][tile]; unused beside a mirror
     tq_tag *tags;
 
     tq_slot *slots;
     uint8_t *slot_rows; // [slot]: the keys of each head, then the values
+    tq_half *passing_rows; // a key and a value on their way back into the window
     int slot_count;
     int slot_peak; // slots whose memory is committed
     int oldest;
@@ -82,6 +76,8 @@ struct tq_cache {
     int lineage_end;
     int most_active; // lineages in one step
     int64_t clock;   // tokens claimed
+    tq_sample *samples;
+    int sample_count;
 
     tq_frame *frames;
     uint8_t *frame_data;
@@ -130,10 +126,6 @@ static inline uint8_t *tq_slot_row(const tq_cache *cache, tq_side side, int head
         rows += (size_t)layout->heads * layout->keys.row_bytes;
     }
     return rows + (size_t)head * tq_side_of(cache, side)->row_bytes;
-}
-
-static inline bool tq_tag_is_slot(tq_tag tag) {
-    return tag >= TQ_TAG_SLOT;
 }
 
 static inline tq_frame_head *tq_frame_head_of(const tq_cache *cache, int frame, int head) {

@@ -32,8 +32,6 @@ typedef struct {
     float *sums; // [row][value size]
 } tq_softmax;
 
-#define TQ_NO_SCORE (-1e30F) // the largest score of a row that has seen nothing
-
 // Up to TQ_CODE_BATCH cells of one head, with a row of floats for each. Keys share a frame.
 typedef struct {
     int head;
@@ -47,6 +45,9 @@ typedef struct {
 
 struct tq_engine {
     const char *name;
+
+    // NULL for a CPU level. A GPU engine has these for tiles, and the fastest level's calls for rows.
+    const struct tq_mirror_calls *mirror;
 
     // `scratch` is TQ_SCRATCH_BYTES, aligned to 64.
     void (*attend)(const tq_task *task, tq_softmax result, void *scratch);
@@ -83,6 +84,8 @@ struct tq_engine {
 // NULL if this machine has no such engine.
 const tq_engine *tq_engine_find(const char *name);
 
+tq_status tq_cache_create_on(const tq_engine *engine, const tq_config *config, tq_cache **cache);
+
 // ---- What engines need to know of a task ----
 
 static inline int tq_task_group(const tq_task *task) {
@@ -114,9 +117,6 @@ static inline void tq_softmax_start(const tq_task *task, tq_softmax softmax) {
     }
     memset(softmax.sums, 0, (size_t)task->rows * (size_t)task->cache->layout.values.size * sizeof *softmax.sums);
 }
-
-// The factor on the mask's values for a query head.
-float tq_alibi_slope(const tq_attention *attention, int head);
 
 // The turn that moving by some positions gives a key.
 typedef struct {

@@ -1,8 +1,8 @@
 #include "cache/fit.h"
 
-#include "cache/engine.h"
 #include "cache/frames.h"
 #include "cache/lineage.h"
+#include "cache/mirror.h"
 
 enum {
     KEY_HORIZON = 1024,   // tokens over which the statistics of keys fade
@@ -152,13 +152,16 @@ static void choose_basis(tq_cache *cache, int index, int fresh) {
         chosen = tq_bases_are_short(cache) ? basis_to_borrow(cache, index, fresh) : TQ_NONE;
         chosen = chosen != TQ_NONE ? chosen : fresh;
     }
+    if (chosen == fresh) {
+        tq_touch(cache, TQ_TABLE_BASES, fresh);
+    }
     tq_basis_hold(cache, chosen);
     tq_basis_release(cache, lineage->basis);
     tq_basis_release(cache, fresh);
     lineage->basis = chosen;
 }
 
-// Stores the coded mean, and a gain at which the top exponent holds the run's largest key in any band.
+// Stores the coded mean and the gain.
 static void fill_frame(const tq_cache *cache, const run *keys, tq_tag frame, int head, const float *mean) {
     const int size = cache->layout.keys.size;
     const tq_basis basis = tq_basis_of(cache, cache->frames[frame].basis, head);
@@ -185,8 +188,7 @@ static void fill_frame(const tq_cache *cache, const run *keys, tq_tag frame, int
         const float distance = squared_distance(coded, mean, weights, size);
         farthest = isfinite(distance) ? fmaxf(farthest, distance) : farthest;
     }
-    const float band_rms = (sqrtf(farthest) + sqrtf(rounding)) / sqrtf(TQ_BAND);
-    stored->gain = band_rms / least_reach / (float)(1 << (TQ_EXPONENT_TOP + 2));
+    stored->gain = tq_frame_gain(farthest, rounding, least_reach);
 }
 
 static run run_from(const tq_cache *cache, int slot) {
@@ -223,7 +225,10 @@ bool tq_fit_frame(tq_cache *cache, int slot) {
     if (frame == TQ_TAG_EMPTY) {
         return false;
     }
-    for (int head = 0; head < layout->heads; head++) {
+    if (cache->mirror) {
+        cache->engine->mirror->fill_frame(cache, frame, keys.slots, keys.count);
+    }
+    for (int head = 0; !cache->mirror && head < layout->heads; head++) {
         fill_frame(cache, &keys, frame, head, cache->means + (size_t)head * (size_t)layout->keys.size);
     }
     for (int i = 0; i < keys.count; i++) {

@@ -1,5 +1,7 @@
 #include "cache/frames.h"
 
+#include "cache/mirror.h"
+
 // Bases beyond these multiples of the usual count are shared, and no longer kept for imports.
 enum { BASES_TO_SHARE = 8, BASES_TO_KEEP = 16 };
 
@@ -68,6 +70,7 @@ tq_tag tq_frame_new(tq_cache *cache, int basis) {
             const int frame = cache->frame_search;
             cache->frame_end = TQ_MAX(cache->frame_end, frame + 1);
             cache->frames[frame] = (tq_frame){.basis = basis};
+            tq_touch(cache, TQ_TABLE_FRAMES, frame);
             tq_basis_hold(cache, basis);
             return (tq_tag)frame;
         }
@@ -80,6 +83,7 @@ tq_tag tq_frame_copy(tq_cache *cache, tq_tag original) {
     if (copy != TQ_TAG_EMPTY) {
         cache->frames[copy].shift = cache->frames[original].shift;
         memcpy(tq_frame_head_of(cache, copy, 0), tq_frame_head_of(cache, original, 0), cache->layout.frame_bytes);
+        tq_touch(cache, TQ_TABLE_FRAME_DATA, copy);
     }
     return copy;
 }

@@ -148,59 +148,74 @@ static void count_slots(tq_cache *cache) {
     }
 }
 
-static void add_query(tq_cache *cache, const tq_attention *attention, int token, int lineage, int stands_for) {
+void tq_lineage_add_query(tq_cache *cache, const tq_attention *attention, tq_sample sample) {
     const tq_layout *layout = &cache->layout;
     const int size = layout->keys.size;
     const int group = attention->heads / layout->heads;
-    const int tokens = attention->mask->source.tokens;
-    int32_t *count = &cache->lineages[lineage].queries;
-    *count = TQ_MIN(*count + stands_for, QUERY_HORIZON);
-    const float share = (float)stands_for / (float)*count;
+    int32_t *count = &cache->lineages[sample.lineage].queries;
+    *count = TQ_MIN(*count + sample.stands_for, QUERY_HORIZON);
+    const float share = (float)sample.stands_for / (float)*count;
     for (int head = 0; head < layout->heads; head++) {
         float energy[TQ_MAX_HEAD_SIZE];
         memset(energy, 0, (size_t)size * sizeof *energy);
         for (int member = 0; member < group; member++) {
-            const float *query = tq_query(attention, token / tokens, token % tokens, head * group + member);
+            const float *query = tq_query(attention, sample.slice, sample.token, head * group + member);
             for (int i = 0; i < size; i++) {
                 energy[i] += query[layout->shared + i] * query[layout->shared + i];
             }
         }
-        float *mean = tq_query_energy(cache, lineage, head);
+        float *mean = tq_query_energy(cache, sample.lineage, head);
         for (int i = 0; i < size; i++) {
-            const float sample = energy[i] < 1e12F ? energy[i] : 0; // NaN too
-            mean[i] += (sample - mean[i]) * share;
+            const float finite = energy[i] < 1e12F ? energy[i] : 0; // NaN too
+            mean[i] += (finite - mean[i]) * share;
         }
     }
 }
 
-static void add_queries(tq_cache *cache, const tq_attention *attention) {
-    const int tokens = attention->mask->source.slices * attention->mask->source.tokens;
+static void add_sample(tq_cache *cache, const tq_mask *mask, int token, int lineage, int stands_for) {
+    cache->samples[cache->sample_count++] =
+        (tq_sample){token / mask->source.tokens, token % mask->source.tokens, (int16_t)lineage, (int16_t)stands_for};
+}
+
+static void sample_queries(tq_cache *cache, const tq_mask *mask) {
+    const int tokens = mask->source.slices * mask->source.tokens;
     const int stride = tokens >= LARGE_BATCH ? QUERY_STRIDE : 1;
     // From the end, so that one walk down the slots serves a whole causal batch.
     int slot = cache->newest;
     for (int end = tokens; end > 0; end -= stride) {
         // A fixed stride could keep meeting the same one of several interleaved sequences.
         const int token = end - 1 - (int)(tq_mix((uint64_t)(cache->clock + end)) % (uint64_t)TQ_MIN(stride, end));
-        slot = newest_seen(cache, attention->mask, token, slot);
-        slot = slot != TQ_NONE ? slot : newest_seen(cache, attention->mask, token, cache->newest);
+        slot = newest_seen(cache, mask, token, slot);
+        slot = slot != TQ_NONE ? slot : newest_seen(cache, mask, token, cache->newest);
         if (slot != TQ_NONE) {
-            add_query(cache, attention, token, cache->slots[slot].lineage, stride);
+            add_sample(cache, mask, token, cache->slots[slot].lineage, stride);
         }
     }
 }
 
-void tq_lineages_update(tq_cache *cache, const tq_attention *attention) {
+void tq_lineages_update(tq_cache *cache, const tq_mask *mask) {
+    cache->sample_count = 0;
     for (int lineage = 0; lineage < cache->lineage_end; lineage++) {
         cache->lineages[lineage].token = TQ_NONE;
     }
-    place_new_slots(cache, attention ? attention->mask : NULL);
-    if (attention) {
-        adopt_seen_slots(cache, attention->mask);
+    place_new_slots(cache, mask);
+    if (mask) {
+        adopt_seen_slots(cache, mask);
         if (tq_has_frames(&cache->layout)) {
-            add_queries(cache, attention);
+            sample_queries(cache, mask);
         }
     }
     count_slots(cache);
+}
+
+void tq_lineage_sample_last(tq_cache *cache, const tq_mask *mask, int lineage) {
+    const int token = cache->lineages[lineage].token;
+    add_sample(cache, mask, token, lineage, 0);
+    for (int slot = 0; slot < cache->slot_count; slot++) {
+        if (cache->slots[slot].lineage == lineage) {
+            cache->slots[slot].seen = sees(cache, mask, token, slot);
+        }
+    }
 }
 
 void tq_lineages_clear(tq_cache *cache) {

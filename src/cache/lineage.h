@@ -3,8 +3,13 @@
 
 #include "cache/cache.h"
 
-// Gives every new slot a lineage, adds the queries to their lineages' statistics, and frees lineages with no slots.
-void tq_lineages_update(tq_cache *cache, const tq_attention *attention);
+// Gives every new slot a lineage, frees lineages with no slots, and lists the samples for their statistics. `mask` is
+// NULL for a step that only wrote.
+void tq_lineages_update(tq_cache *cache, const tq_mask *mask);
+void tq_lineage_add_query(tq_cache *cache, const tq_attention *attention, tq_sample sample);
+
+// Lists the lineage's last token as a sample, and notes which of its slots that token sees.
+void tq_lineage_sample_last(tq_cache *cache, const tq_mask *mask, int lineage);
 
 // A lineage for slots that no query has seen.
 int tq_lineage_unattributed(tq_cache *cache);

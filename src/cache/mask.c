@@ -4,6 +4,8 @@
 
 enum { COLUMNS_PER_PIECE = 8192 };
 
+static atomic_uint_fast64_t last_serial;
+
 tq_status tq_mask_create(tq_mask **mask) {
     if (!mask) {
         return TQ_ERROR_ARGUMENT;
@@ -92,6 +94,7 @@ tq_status tq_mask_begin(tq_mask *mask, const tq_mask_source *source) {
     }
     memset(mask->bits, 0, words * sizeof *mask->bits);
     atomic_store(&mask->biased, false);
+    mask->serial = ++last_serial;
     mask->ready = true;
     return TQ_OK;
 }

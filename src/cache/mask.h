@@ -22,6 +22,7 @@ struct tq_mask {
     int span_capacity;
     int end_cell;
     bool ready;
+    uint64_t serial;    // differs for each tq_mask_begin in the process, so that a GPU knows what it holds
     atomic_bool biased; // some visible column has a value other than 0
 };
 

@@ -51,6 +51,11 @@ static inline tq_row_part tq_row_part_of(const tq_cache *cache, tq_side given, t
     };
 }
 
+// Of the rows that callers give for a side.
+static inline size_t tq_row_length(const tq_cache *cache, tq_side side) {
+    return (size_t)cache->layout.heads * tq_row_part_of(cache, side, side).head_stride;
+}
+
 // A value's way into its stored form, and back. Neither changes a key.
 void tq_row_rotate(const tq_cache *cache, tq_side side, float *row);
 void tq_row_rotate_back(const tq_cache *cache, tq_side side, float *row);

@@ -4,8 +4,10 @@
 #include "cache/fit.h"
 #include "cache/frames.h"
 #include "cache/lineage.h"
+#include "cache/mirror.h"
 #include "cache/rows.h"
 #include "cache/sinks.h"
+#include "cache/transfer.h"
 #include "cache/window.h"
 #include "cache/workspace.h"
 
@@ -16,20 +18,6 @@ enum {
     IDLE_SEQUENCES = 64, // and its first tokens when this many more sequences are known
     MOST_WINDOW_SLOTS = TQ_MAX_SLOTS - TQ_MAX_BATCH - 1024,
 };
-
-int tq_unseal(tq_cache *cache, int cell) {
-    const tq_layout *layout = &cache->layout;
-    // The rows go where the cell's slot will be, while its tag still says how to decode them.
-    const int slot = cache->slot_count;
-    for (tq_side side = TQ_KEYS; side <= TQ_VALUES; side++) {
-        for (int head = 0; head < layout->heads; head++) {
-            float row[TQ_MAX_HEAD_SIZE];
-            tq_rows_read(cache, side, head, cell, 1, row);
-            tq_row_store(cache, side, row, tq_slot_row(cache, side, head, slot));
-        }
-    }
-    return tq_window_add(cache, cell);
-}
 
 // Frames that have lost most of their cells give the rest back to the window, where they are fitted anew, together.
 static int gather_scattered_cells(tq_cache *cache) {
@@ -49,11 +37,11 @@ static int gather_scattered_cells(tq_cache *cache) {
     return lineage;
 }
 
-static int longest_idle(const tq_cache *cache, const int *to_seal, bool with_window) {
+static int longest_idle(const tq_cache *cache, bool with_window) {
     int idlest = TQ_NONE;
     for (int i = 0; i < cache->lineage_end; i++) {
         const tq_lineage *lineage = &cache->lineages[i];
-        const int left = (with_window ? lineage->recent : lineage->slots) - to_seal[i];
+        const int left = (with_window ? lineage->recent : lineage->slots) - lineage->to_seal;
         if (left > 0 && lineage->seen < cache->clock &&
             (idlest == TQ_NONE || lineage->seen < cache->lineages[idlest].seen)) {
             idlest = i;
@@ -63,29 +51,29 @@ static int longest_idle(const tq_cache *cache, const int *to_seal, bool with_win
 }
 
 // How many slots each lineage gives up: its oldest recent ones, or with a count of all its slots, its first tokens too.
-static void count_slots_to_seal(const tq_cache *cache, int *to_seal) {
+static void count_slots_to_seal(tq_cache *cache) {
     const int running = TQ_MAX(cache->most_active, 1);
     const int window = TQ_CLAMP(MOST_WINDOW_SLOTS / (running + IDLE_WINDOWS), TQ_SEAL_BATCH, cache->layout.window);
     int kept = 0;
     int sequences = 0;
     for (int i = 0; i < cache->lineage_end; i++) {
-        const tq_lineage *lineage = &cache->lineages[i];
+        tq_lineage *lineage = &cache->lineages[i];
         // Whole batches fill the lanes of the search and keep frames aligned.
         const int excess = lineage->restored ? 0 : TQ_MAX(0, lineage->recent - window);
-        to_seal[i] = TQ_CEIL_DIV(excess, TQ_SEAL_BATCH) * TQ_SEAL_BATCH;
+        lineage->to_seal = TQ_CEIL_DIV(excess, TQ_SEAL_BATCH) * TQ_SEAL_BATCH;
         if (cache->clock - lineage->seen > IDLE_TOKENS) {
-            to_seal[i] = lineage->recent;
+            lineage->to_seal = lineage->recent;
         }
-        kept += lineage->recent - to_seal[i];
+        kept += lineage->recent - lineage->to_seal;
         sequences += lineage->slots > 0;
     }
     for (int idle;
-         kept > (running + IDLE_WINDOWS) * window && (idle = longest_idle(cache, to_seal, true)) != TQ_NONE;) {
-        kept -= cache->lineages[idle].recent - to_seal[idle];
-        to_seal[idle] = cache->lineages[idle].recent;
+         kept > (running + IDLE_WINDOWS) * window && (idle = longest_idle(cache, true)) != TQ_NONE;) {
+        kept -= cache->lineages[idle].recent - cache->lineages[idle].to_seal;
+        cache->lineages[idle].to_seal = cache->lineages[idle].recent;
     }
-    for (int idle; sequences > running + IDLE_SEQUENCES && (idle = longest_idle(cache, to_seal, false)) != TQ_NONE;) {
-        to_seal[idle] = cache->lineages[idle].slots;
+    for (int idle; sequences > running + IDLE_SEQUENCES && (idle = longest_idle(cache, false)) != TQ_NONE;) {
+        cache->lineages[idle].to_seal = cache->lineages[idle].slots;
         sequences--;
     }
 }
@@ -106,17 +94,17 @@ static void give_frames(tq_cache *cache) {
 }
 
 // Marks each lineage's oldest slots. Sinks go only with its whole window, and first tokens only after that.
-static void mark_due_slots(tq_cache *cache, const int *to_seal) {
+static void mark_due_slots(tq_cache *cache) {
     int left[TQ_MAX_LINEAGES];
     int total = 0;
     for (int i = 0; i < cache->lineage_end; i++) {
-        left[i] = to_seal[i];
-        total += to_seal[i];
+        left[i] = cache->lineages[i].to_seal;
+        total += left[i];
     }
     tq_window_cancel_seal(cache);
     for (int slot = cache->oldest; slot != TQ_NONE && cache->due_count < total; slot = cache->slots[slot].newer) {
         tq_slot *entry = &cache->slots[slot];
-        const int beyond_window = to_seal[entry->lineage] - cache->lineages[entry->lineage].recent;
+        const int beyond_window = cache->lineages[entry->lineage].to_seal - cache->lineages[entry->lineage].recent;
         entry->due =
             left[entry->lineage] > 0 && (entry->first ? beyond_window > 0 : entry->rating == 0 || beyond_window >= 0);
         left[entry->lineage] -= entry->due;
@@ -125,34 +113,47 @@ static void mark_due_slots(tq_cache *cache, const int *to_seal) {
     give_frames(cache); // before any becomes a sink, so that none needs a frame of its own later
 }
 
-static void pick_due_slots(tq_cache *cache, const tq_attention *attention) {
+void tq_observe_mask(tq_cache *cache, const tq_mask *mask) {
     tq_window_cancel_seal(cache);
     const int scattered = gather_scattered_cells(cache);
-    tq_lineages_update(cache, attention);
-    int to_seal[TQ_MAX_LINEAGES];
-    count_slots_to_seal(cache, to_seal);
+    tq_lineages_update(cache, mask);
+    count_slots_to_seal(cache);
     if (scattered != TQ_NONE && scattered < cache->lineage_end) {
-        to_seal[scattered] = cache->lineages[scattered].recent;
+        cache->lineages[scattered].to_seal = cache->lineages[scattered].recent;
     }
-    mark_due_slots(cache, to_seal);
-    bool sinks_changed = false;
-    for (int i = 0; attention && i < cache->lineage_end; i++) {
-        if (to_seal[i] > 0 && cache->lineages[i].token != TQ_NONE) {
-            sinks_changed |= tq_sinks_review(cache, attention, i);
+    for (int i = 0; mask && i < cache->lineage_end; i++) {
+        if (cache->lineages[i].to_seal > 0 && cache->lineages[i].token != TQ_NONE) {
+            tq_lineage_sample_last(cache, mask, i);
         }
     }
+}
+
+void tq_observe_rows(tq_cache *cache, const tq_attention *attention) {
+    const tq_sample *sample = cache->samples;
+    const tq_sample *end = sample + cache->sample_count;
+    for (; sample < end && sample->stands_for > 0; sample++) {
+        tq_lineage_add_query(cache, attention, *sample);
+    }
+    mark_due_slots(cache);
+    bool sinks_changed = false;
+    for (; sample < end; sample++) {
+        sinks_changed |= tq_sinks_review(cache, attention, *sample);
+    }
     if (sinks_changed) {
-        mark_due_slots(cache, to_seal);
+        mark_due_slots(cache);
     }
 }
 
 tq_status tq_cache_observe(tq_cache *cache, const tq_attention *attention) {
-    const tq_status status = attention ? tq_attention_check(cache, attention) : cache ? TQ_OK : TQ_ERROR_ARGUMENT;
-    if (status == TQ_OK) {
-        tq_import_end(cache);
-        pick_due_slots(cache, attention);
+    tq_status status = attention ? tq_attention_check(cache, attention) : cache ? TQ_OK : TQ_ERROR_ARGUMENT;
+    status = status == TQ_OK ? tq_settle(cache, false) : status;
+    if (status != TQ_OK) {
+        return status;
     }
-    return status;
+    tq_import_end(cache);
+    tq_observe_mask(cache, attention ? attention->mask : NULL);
+    tq_observe_rows(cache, attention);
+    return tq_mirror_status(cache);
 }
 
 // Codes one side of one head of every due slot. Keys go frame by frame, however their sequences interleave.
@@ -204,9 +205,11 @@ static void retag_due_slots(tq_cache *cache) {
     tq_window_trim(cache);
 }
 
-// Leaves the workspace alone, so that a team may be using it for another cache.
-static void seal_alone(tq_cache *cache, bool with_values) {
-    for (int head = 0; cache->due_count > 0 && head < cache->layout.heads; head++) {
+void tq_seal_alone(tq_cache *cache, bool with_values) {
+    if (cache->mirror && cache->due_count > 0) {
+        cache->engine->mirror->pack_due_slots(cache, with_values);
+    }
+    for (int head = 0; !cache->mirror && cache->due_count > 0 && head < cache->layout.heads; head++) {
         pack_due_slots(cache, TQ_KEYS, head);
         if (with_values) {
             pack_due_slots(cache, TQ_VALUES, head);
@@ -219,14 +222,14 @@ tq_status tq_cache_seal(tq_cache *cache, tq_worker worker) {
     if (!cache || !tq_worker_is_valid(worker)) {
         return TQ_ERROR_ARGUMENT;
     }
-    if (cache->due_count == 0) {
+    if (cache->mirror ? worker.index > 0 : cache->due_count == 0) {
         return TQ_OK;
+    }
+    if (cache->mirror || worker.count == 1) {
+        tq_seal_alone(cache, true);
+        return tq_mirror_status(cache);
     }
     const int heads = cache->layout.heads;
-    if (worker.count == 1) {
-        seal_alone(cache, true);
-        return TQ_OK;
-    }
     for (int item = tq_next_item(worker); item < 2 * heads; item = tq_next_item(worker)) {
         pack_due_slots(cache, item < heads ? TQ_KEYS : TQ_VALUES, item % heads);
     }
@@ -237,6 +240,7 @@ tq_status tq_cache_seal(tq_cache *cache, tq_worker worker) {
 }
 
 void tq_seal_now(tq_cache *cache, bool with_values) {
-    pick_due_slots(cache, NULL);
-    seal_alone(cache, with_values);
+    tq_observe_mask(cache, NULL);
+    tq_observe_rows(cache, NULL);
+    tq_seal_alone(cache, with_values);
 }

@@ -1,8 +1,9 @@
 // Moves cells to other positions. A sealed cell keeps its codes: its frame counts the move, and queries turn instead.
 #include "cache/frames.h"
 #include "cache/lineage.h"
+#include "cache/mirror.h"
 #include "cache/rows.h"
-#include "cache/seal.h"
+#include "cache/transfer.h"
 #include "cache/window.h"
 
 #include <stdlib.h>
@@ -74,6 +75,7 @@ static tq_status remember_positions(tq_cache *cache, const tq_positions *positio
     }
     cache->frequencies = factors;
     layout->rope = rope;
+    tq_touch(cache, TQ_TABLE_TURNS, 0);
     return TQ_OK;
 }
 
@@ -85,6 +87,11 @@ typedef struct {
 
 static void turn_stored_keys(tq_cache *cache, int cell, int32_t move, last_turn *last) {
     const tq_tag tag = cache->tags[cell];
+    if (tq_tag_is_slot(tag)) {
+        tq_touch(cache, TQ_TABLE_SLOT_ROWS, tag - TQ_TAG_SLOT);
+    } else if (cache->mirror) {
+        return;
+    }
     if (last->move != move) {
         last->move = move;
         tq_turn_for(cache, move, &last->turn);
@@ -109,6 +116,7 @@ static tq_tag moved_frame(tq_cache *cache, tq_tag frame, int32_t move, frame_mov
     *plan = (frame_move){.move = move, .target = in_place ? frame : tq_frame_copy(cache, frame)};
     if (plan->target != TQ_TAG_EMPTY) {
         cache->frames[plan->target].shift = (int32_t)((uint32_t)cache->frames[plan->target].shift + (uint32_t)move);
+        tq_touch(cache, TQ_TABLE_FRAMES, plan->target);
     }
     return plan->target;
 }
@@ -136,12 +144,16 @@ static void move_cells(tq_cache *cache, const int32_t *moves, frame_move *plans)
         }
         turn_stored_keys(cache, cell, moves[cell], &last);
     }
+    if (cache->mirror && !tq_has_frames(&cache->layout)) {
+        cache->engine->mirror->turn(cache, moves);
+    }
 }
 
 tq_status tq_cache_shift(tq_cache *cache, const int32_t *moves, const tq_positions *positions) {
     if (!cache || !moves || !positions) {
         return TQ_ERROR_ARGUMENT;
     }
+    tq_settle(cache, true);
     frame_move *plans = calloc((size_t)cache->frame_capacity, sizeof *plans);
     tq_status status = plans ? remember_positions(cache, positions) : TQ_ERROR_MEMORY;
     int copies = 0;
@@ -170,5 +182,5 @@ tq_status tq_cache_shift(tq_cache *cache, const int32_t *moves, const tq_positio
         move_cells(cache, moves, plans);
     }
     free(plans);
-    return status;
+    return status == TQ_OK ? tq_mirror_status(cache) : status;
 }

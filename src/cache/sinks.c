@@ -1,6 +1,5 @@
 #include "cache/sinks.h"
 
-#include "cache/mask.h"
 #include "cache/rows.h"
 
 enum {
@@ -37,16 +36,14 @@ static float score_of(const tq_cache *cache, int head, int slot, const float *qu
 }
 
 // Each slot's share in a softmax over the field, as a mean over some query heads.
-static void measure_shares(const tq_cache *cache, const tq_attention *attention, int token, field *rated) {
+static void measure_shares(const tq_cache *cache, const tq_attention *attention, tq_sample last, field *rated) {
     const tq_layout *layout = &cache->layout;
-    const int slice = token / attention->mask->source.tokens;
-    const int row = token % attention->mask->source.tokens;
     const int samples = TQ_MIN(attention->heads, SAMPLED_HEADS);
     memset(rated->shares, 0, sizeof rated->shares);
     for (int sample = 0; sample < samples; sample++) {
         const int head = sample * attention->heads / samples;
         float query[TQ_MAX_HEAD_SIZE];
-        memcpy(query, tq_query(attention, slice, row, head),
+        memcpy(query, tq_query(attention, last.slice, last.token, head),
                (size_t)(layout->shared + layout->keys.size) * sizeof *query);
         if (layout->shared) {
             tq_row_rotate(cache, TQ_VALUES, query);
@@ -57,7 +54,7 @@ static void measure_shares(const tq_cache *cache, const tq_attention *attention,
         for (int i = 0; i < rated->count; i++) {
             const int slot = rated->slots[i];
             weights[i] =
-                tq_mask_sees(attention->mask, slice, row, cache->slots[slot].cell)
+                cache->slots[slot].seen
                     ? score_of(cache, head / (attention->heads / layout->heads), slot, query) * attention->scale
                     : -INFINITY;
             largest = weights[i] > largest ? weights[i] : largest;
@@ -124,7 +121,8 @@ static void gather_kept(tq_cache *cache, int lineage, field *rated) {
     rated->count = rated->kept;
 }
 
-bool tq_sinks_review(tq_cache *cache, const tq_attention *attention, int lineage) {
+bool tq_sinks_review(tq_cache *cache, const tq_attention *attention, tq_sample last) {
+    const int lineage = last.lineage;
     bool changed = false;
     field rated;
     gather_kept(cache, lineage, &rated);
@@ -134,7 +132,7 @@ bool tq_sinks_review(tq_cache *cache, const tq_attention *attention, int lineage
             rated.slots[rated.count++] = slot;
         }
         if (rated.count > rated.kept && (rated.count == rated.kept + TQ_TILE || entry->newer == TQ_NONE)) {
-            measure_shares(cache, attention, cache->lineages[lineage].token, &rated);
+            measure_shares(cache, attention, last, &rated);
             changed |= update_sinks(cache, &rated);
             changed |= promote(cache, &rated);
             gather_kept(cache, lineage, &rated);

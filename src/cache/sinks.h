@@ -6,7 +6,7 @@
 
 // Rates a lineage's due slots and its sinks by its last query. Returns whether any slot became a sink or ceased to be
 // one.
-bool tq_sinks_review(tq_cache *cache, const tq_attention *attention, int lineage);
+bool tq_sinks_review(tq_cache *cache, const tq_attention *attention, tq_sample last);
 
 // For a slot that was a sink when it was exported.
 void tq_sink_restore(tq_slot *slot);

@@ -1,131 +1,42 @@
-// Export and import as f16 rows.
-//
-// Coding a decoded row afresh would add error at every round trip. So the lowest mantissa bits of an exported row say
-// where it was: 15 bits of its cell's tag, 25 bits that check them, and then, for a sealed cell, each head's scales.
-// With its old frame and scales, the search finds the old codes. Any other row is foreign and enters like a new token.
-#include "cache/frames.h"
+#include "cache/transfer.h"
+
+#include "cache/labels.h"
 #include "cache/lineage.h"
+#include "cache/mirror.h"
 #include "cache/rows.h"
 #include "cache/seal.h"
 #include "cache/sinks.h"
 #include "cache/window.h"
 
-enum { PLACE_BITS = 15, SINK_PLACE = TQ_FIRST_TOKENS + 1, FOREIGN_ROWS_PER_SEAL = 256 };
+#include <stdlib.h>
 
-typedef enum { FOREIGN, ZERO, WINDOW, SEALED } origin;
+enum { FOREIGN_ROWS_PER_SEAL = 256 };
 
-typedef struct {
-    origin from;
-    int place; // a sealed key's frame, or a window row's place among the first tokens, or SINK_PLACE
-} row_label;
-
-static size_t row_length(const tq_cache *cache, tq_side side) {
-    return (size_t)cache->layout.heads * tq_row_part_of(cache, side, side).head_stride;
-}
-
-static int scale_count(const tq_cache *cache, tq_side stored) {
-    return tq_tiles_hold_rows(cache, stored) ? 0 : stored == TQ_KEYS ? 1 + tq_bands(&cache->layout.keys) : 1;
-}
-
-static int scale_bits(tq_side stored) {
-    return stored == TQ_KEYS ? 4 : 8;
-}
-
-// Where the scales of a head start among a row's lowest bits. For `head` == heads, where that side's scales end.
-static size_t scales_position(const tq_cache *cache, tq_side side, tq_side stored, int head) {
-    const int keys_before = side == TQ_KEYS ? (stored == TQ_KEYS ? head : cache->layout.heads) : 0;
-    const int values_before = stored == TQ_VALUES ? head : 0;
-    return PLACE_BITS + TQ_CHECK_BITS + (size_t)(keys_before * scale_count(cache, TQ_KEYS) * scale_bits(TQ_KEYS)) +
-           (size_t)(values_before * scale_count(cache, TQ_VALUES) * scale_bits(TQ_VALUES));
-}
-
-static bool rows_have_labels(const tq_cache *cache, tq_side side) {
-    const tq_side last = side == TQ_VALUES || cache->layout.shared ? TQ_VALUES : TQ_KEYS;
-    return scales_position(cache, side, last, cache->layout.heads) <= row_length(cache, side) &&
-           (side == TQ_KEYS || cache->layout.values.format == TQ_PLANES);
-}
-
-// The check of labels that name no frame. It differs between layouts whose scales mean different things.
-static uint32_t layout_check(const tq_cache *cache) {
-    const tq_side_layout *values = &cache->layout.values;
-    return (uint32_t)(tq_mix((uint64_t)values->planes << 16 | (uint64_t)values->size) >> (64 - TQ_CHECK_BITS));
-}
-
-static void put_bits(tq_half *row, uint32_t bits, int count) {
-    for (int i = 0; i < count; i++) {
-        const bool finite = (row[i] & TQ_HALF_EXPONENT) != TQ_HALF_EXPONENT;
-        row[i] = finite ? (tq_half)((row[i] & ~1U) | (bits >> i & 1)) : row[i];
+// Checks a call's arguments. A mirror's transfer gets room for scales, which the caller frees.
+static tq_status begin_transfer(tq_cache *cache, tq_transfer *transfer) {
+    if (!cache || !transfer->rows || !tq_is_given_side(cache, transfer->side) || transfer->first_cell < 0 ||
+        transfer->count < 0 || transfer->count > cache->layout.cells - transfer->first_cell) {
+        return TQ_ERROR_ARGUMENT;
     }
+    if (!cache->mirror) {
+        return TQ_OK;
+    }
+    const size_t cells = (size_t)TQ_CLAMP(transfer->count, 1, TQ_MIRROR_CELLS);
+    const size_t scale_bytes = cells * (size_t)cache->layout.heads * tq_scales_per_head(cache);
+    transfer->scales = calloc(scale_bytes + cells * sizeof(bool), 1);
+    transfer->known = transfer->scales ? (bool *)(transfer->scales + scale_bytes) : NULL;
+    return transfer->scales ? tq_settle(cache, true) : TQ_ERROR_MEMORY;
 }
 
-// Four at a time: the product gathers the lowest bit of each half into its top bits.
-static uint32_t get_bits(const tq_half *row, int count) {
-    uint32_t bits = 0;
-    int i = 0;
-    for (uint64_t four; i + 4 <= count; i += 4) {
-        memcpy(&four, row + i, sizeof four);
-        bits |= (uint32_t)((four & 0x0001000100010001) * 0x1000200040008000 >> 60) << i;
-    }
-    for (; i < count; i++) {
-        bits |= (row[i] & 1U) << i;
-    }
-    return bits;
+static uint8_t *scales_of(const tq_cache *cache, const tq_transfer *transfer, int cell) {
+    const size_t per_cell = (size_t)cache->layout.heads * tq_scales_per_head(cache);
+    return transfer->scales ? transfer->scales + (size_t)(cell - transfer->first_cell) * per_cell : NULL;
 }
 
-static void put_scales(const tq_cache *cache, tq_side side, tq_side stored, int cell, tq_half *row) {
-    for (int head = 0; head < cache->layout.heads; head++) {
-        const uint8_t *tile = tq_tile(cache, stored, head, cell / TQ_TILE);
-        tq_half *bits = row + scales_position(cache, side, stored, head);
-        for (int i = 0; i < scale_count(cache, stored); i++, bits += scale_bits(stored)) {
-            const int token = cell % TQ_TILE;
-            const int scale = stored == TQ_KEYS ? tq_key_nibble((const uint32_t *)tile, i, token) : tile[token];
-            put_bits(bits, (uint32_t)scale, scale_bits(stored));
-        }
-    }
-}
-
-static void put_label(tq_cache *cache, tq_side side, int cell, tq_half *row) {
-    const tq_tag tag = cache->tags[cell];
-    const bool in_window = tq_tag_is_slot(tag);
-    if (tag == TQ_TAG_EMPTY || (in_window && side == TQ_VALUES)) {
-        return;
-    }
-    const bool has_frame = side == TQ_KEYS && !in_window && tq_has_frames(&cache->layout);
-    const tq_slot *slot = in_window ? &cache->slots[tag - TQ_TAG_SLOT] : NULL;
-    const uint32_t place = slot ? TQ_TAG_SLOT + (slot->rating > 0 ? SINK_PLACE : slot->first) : has_frame ? tag : 0;
-    put_bits(row, place, PLACE_BITS);
-    put_bits(row + PLACE_BITS, has_frame ? tq_frame_export(cache, tag) : layout_check(cache), TQ_CHECK_BITS);
-    for (tq_side stored = TQ_KEYS; !in_window && stored <= TQ_VALUES; stored++) {
-        if (tq_row_part_of(cache, side, stored).size > 0) {
-            put_scales(cache, side, stored, cell, row);
-        }
-    }
-}
-
-static row_label get_label(const tq_cache *cache, tq_side side, const tq_half *row) {
-    if (rows_have_labels(cache, side)) {
-        const uint32_t place = get_bits(row, PLACE_BITS);
-        const uint32_t check = get_bits(row + PLACE_BITS, TQ_CHECK_BITS);
-        const bool has_frames = side == TQ_KEYS && tq_has_frames(&cache->layout);
-        if (check == layout_check(cache) && place >= TQ_TAG_SLOT && place <= TQ_TAG_SLOT + SINK_PLACE) {
-            return (row_label){WINDOW, (int)place - TQ_TAG_SLOT};
-        }
-        if (has_frames ? tq_frame_is_exported(cache, place, check) : check == layout_check(cache) && place == 0) {
-            return (row_label){SEALED, has_frames ? (int)place : TQ_TAG_PLAIN};
-        }
-    }
-    for (size_t i = 0; i < row_length(cache, side); i++) {
-        if (row[i] != 0) {
-            return (row_label){FOREIGN, 0};
-        }
-    }
-    return (row_label){ZERO, TQ_TAG_EMPTY};
-}
-
-static tq_status check_range(const tq_cache *cache, tq_side side, int first_cell, int count, const tq_half *rows) {
-    const bool valid = cache && rows && tq_is_given_side(cache, side) && first_cell >= 0 && count >= 0 &&
-                       count <= cache->layout.cells - first_cell;
-    return valid ? TQ_OK : TQ_ERROR_ARGUMENT;
+static void move_past(const tq_cache *cache, tq_transfer *transfer) {
+    transfer->first_cell += transfer->count;
+    transfer->rows += (size_t)transfer->count * tq_row_length(cache, transfer->side);
+    transfer->count = 0;
 }
 
 static void export_run(const tq_cache *cache, tq_side side, tq_side stored, int cell, int count, tq_half *rows) {
@@ -136,7 +47,7 @@ static void export_run(const tq_cache *cache, tq_side side, tq_side stored, int 
         for (int i = 0; i < count; i++) {
             float *row = decoded + (size_t)i * (size_t)part.size;
             tq_row_rotate_back(cache, stored, row);
-            tq_half *halves = rows + (size_t)i * row_length(cache, side) + (size_t)head * part.head_stride;
+            tq_half *halves = rows + (size_t)i * tq_row_length(cache, side) + (size_t)head * part.head_stride;
             cache->engine->narrow(row, halves + part.offset, part.size);
         }
     }
@@ -147,19 +58,12 @@ typedef struct {
     tq_side side;
     int first_cell;
     int count;
-    row_label label;
+    tq_label label;
     const tq_half *rows;
 } import_run;
 
-static void get_scales(const tq_cache *cache, const import_run *run, tq_side stored, int head,
-                       uint8_t scales[][1 + TQ_MAX_BANDS]) {
-    for (int i = 0; i < run->count; i++) {
-        const tq_half *bits = run->rows + (size_t)i * row_length(cache, run->side);
-        bits += scales_position(cache, run->side, stored, head);
-        for (int k = 0; k < scale_count(cache, stored); k++, bits += scale_bits(stored)) {
-            scales[i][k] = (uint8_t)get_bits(bits, scale_bits(stored));
-        }
-    }
+static const tq_half *row_of(const tq_cache *cache, const import_run *run, int index) {
+    return run->rows + (size_t)index * tq_row_length(cache, run->side);
 }
 
 static void store_run(const tq_cache *cache, const import_run *run, tq_side stored) {
@@ -180,13 +84,14 @@ static void store_run(const tq_cache *cache, const import_run *run, tq_side stor
     for (batch.head = 0; batch.head < cache->layout.heads; batch.head++) {
         for (int i = 0; i < run->count; i++) {
             const int cell = batch.cells[i] = run->first_cell + i;
-            const tq_half *halves = run->rows + (size_t)i * row_length(cache, run->side);
+            const tq_half *halves = row_of(cache, run, i);
             float *row = rows + (size_t)i * (size_t)part.size;
             cache->engine->widen(halves + (size_t)batch.head * part.head_stride + part.offset, row, part.size);
             tq_row_rotate(cache, stored, row);
             if (tq_tag_is_slot(tag)) {
                 tq_row_store(cache, stored, row,
                              tq_slot_row(cache, stored, batch.head, cache->tags[cell] - TQ_TAG_SLOT));
+                tq_touch(cache, TQ_TABLE_SLOT_ROWS, cache->tags[cell] - TQ_TAG_SLOT);
             } else if (as_rows) {
                 tq_row_store(cache, stored, row, tq_tile_row(cache, stored, batch.head, cell));
             } else if (shift != 0) {
@@ -194,8 +99,8 @@ static void store_run(const tq_cache *cache, const import_run *run, tq_side stor
             }
         }
         if (!as_rows) {
-            if (run->label.from == SEALED) {
-                get_scales(cache, run, stored, batch.head, scales);
+            for (int i = 0; run->label.from == TQ_FROM_SEALED && i < run->count; i++) {
+                tq_label_scales(cache, run->side, stored, batch.head, row_of(cache, run, i), scales[i]);
                 batch.known_scales = (const uint8_t(*)[1 + TQ_MAX_BANDS]) scales;
             }
             cache->engine->encode(cache, stored, &batch);
@@ -203,32 +108,62 @@ static void store_run(const tq_cache *cache, const import_run *run, tq_side stor
     }
 }
 
+// Without labels.
+static void read_rows(const tq_cache *cache, const tq_transfer *transfer) {
+    if (cache->mirror) {
+        cache->engine->mirror->read(cache, transfer);
+    }
+    for (int done = 0, run = 0; done < transfer->count; done += run) {
+        const int cell = transfer->first_cell + done;
+        run = tq_rows_run(cache, cell, TQ_MIN(transfer->count - done, TQ_CODE_BATCH));
+        for (tq_side stored = TQ_KEYS; stored <= TQ_VALUES && (!cache->mirror || tq_tag_is_slot(cache->tags[cell]));
+             stored++) {
+            export_run(cache, transfer->side, stored, cell, run,
+                       transfer->rows + (size_t)done * tq_row_length(cache, transfer->side));
+        }
+    }
+}
+
+int tq_unseal(tq_cache *cache, int cell) {
+    tq_half *rows[2] = {cache->passing_rows, cache->passing_rows + tq_row_length(cache, TQ_KEYS)};
+    for (tq_side side = TQ_KEYS; side <= TQ_VALUES && tq_is_given_side(cache, side); side++) {
+        read_rows(cache, &(tq_transfer){.side = side, .first_cell = cell, .count = 1, .rows = rows[side]});
+    }
+    const int slot = tq_window_add(cache, cell);
+    for (tq_side side = TQ_KEYS; side <= TQ_VALUES && tq_is_given_side(cache, side); side++) {
+        const import_run run = {side, cell, 1, {TQ_FROM_WINDOW, 0}, rows[side]};
+        store_run(cache, &run, TQ_KEYS);
+        store_run(cache, &run, TQ_VALUES);
+    }
+    return slot;
+}
+
 tq_status tq_cache_export(tq_cache *cache, tq_side side, int32_t first_cell, int count, tq_half *rows) {
-    const tq_status status = check_range(cache, side, first_cell, count, rows);
-    if (status != TQ_OK) {
-        return status;
+    tq_transfer part = {.side = side, .first_cell = first_cell, .count = count, .rows = rows};
+    tq_status status = begin_transfer(cache, &part);
+    if (status == TQ_OK) {
+        cache->exports += side == TQ_KEYS;
     }
-    cache->exports += side == TQ_KEYS;
-    for (int done = 0; done < count;) {
-        const int run = tq_rows_run(cache, first_cell + done, TQ_MIN(count - done, TQ_CODE_BATCH));
-        tq_half *run_rows = rows + (size_t)done * row_length(cache, side);
-        export_run(cache, side, TQ_KEYS, first_cell + done, run, run_rows);
-        export_run(cache, side, TQ_VALUES, first_cell + done, run, run_rows);
-        for (int i = 0; i < run && rows_have_labels(cache, side); i++) {
-            put_label(cache, side, first_cell + done + i, run_rows + (size_t)i * row_length(cache, side));
+    for (; status == TQ_OK && part.first_cell < first_cell + count; move_past(cache, &part)) {
+        part.count = TQ_MIN(first_cell + count - part.first_cell, cache->mirror ? TQ_MIRROR_CELLS : TQ_CODE_BATCH);
+        read_rows(cache, &part);
+        status = tq_mirror_status(cache);
+        for (int cell = part.first_cell; status == TQ_OK && cell < part.first_cell + part.count; cell++) {
+            tq_half *row = rows + (size_t)(cell - first_cell) * tq_row_length(cache, side);
+            tq_label_write(cache, side, cell, scales_of(cache, &part, cell), row);
+            if (side == TQ_KEYS && tq_tag_is_slot(cache->tags[cell])) {
+                // The window takes the label's bits too, so that this cache and a restored one compute exactly alike.
+                store_run(cache, &(import_run){side, cell, 1, {TQ_FROM_WINDOW, 0}, row}, TQ_KEYS);
+            }
         }
-        if (side == TQ_KEYS && tq_tag_is_slot(cache->tags[first_cell + done])) {
-            // The window takes the label's bits too, so that this cache and a restored one compute exactly alike.
-            store_run(cache, &(import_run){side, first_cell + done, run, {WINDOW, 0}, run_rows}, TQ_KEYS);
-        }
-        done += run;
     }
-    return TQ_OK;
+    free(part.scales);
+    return status;
 }
 
 // A key decides where its cell lives; the value that follows goes there too.
 static void place_keys(tq_cache *cache, const import_run *run) {
-    const bool to_window = run->label.from == WINDOW || run->label.from == FOREIGN;
+    const bool to_window = run->label.from == TQ_FROM_WINDOW || run->label.from == TQ_FROM_FOREIGN;
     if (to_window && cache->import_lineage == TQ_NONE) {
         cache->import_lineage = tq_lineage_unattributed(cache);
         cache->lineages[cache->import_lineage].restored = true;
@@ -240,21 +175,21 @@ static void place_keys(tq_cache *cache, const import_run *run) {
             continue;
         }
         const int slot = tq_window_add(cache, cell);
-        const int place = run->label.from == WINDOW ? run->label.place : cache->import_place;
+        const int place = run->label.from == TQ_FROM_WINDOW ? run->label.place : cache->import_place;
         memset(tq_slot_row(cache, TQ_KEYS, 0, slot), 0, cache->layout.slot_bytes);
         cache->slots[slot].first = (uint8_t)(place <= TQ_FIRST_TOKENS ? place : 0);
-        if (run->label.from == WINDOW && place == SINK_PLACE) {
+        if (run->label.from == TQ_FROM_WINDOW && place == TQ_SINK_PLACE) {
             tq_sink_restore(&cache->slots[slot]);
         }
-        cache->lineages[cache->import_lineage].restored &= run->label.from == WINDOW;
+        cache->lineages[cache->import_lineage].restored &= run->label.from == TQ_FROM_WINDOW;
         tq_lineage_join(cache, slot, cache->import_lineage);
     }
 }
 
 static import_run next_run(const tq_cache *cache, tq_side side, int first_cell, int most, const tq_half *rows) {
-    import_run run = {side, first_cell, 1, get_label(cache, side, rows), rows};
+    import_run run = {side, first_cell, 1, tq_label_read(cache, side, rows), rows};
     for (; run.count < TQ_MIN(most, TQ_CODE_BATCH); run.count++) {
-        const row_label label = get_label(cache, side, rows + (size_t)run.count * row_length(cache, side));
+        const tq_label label = tq_label_read(cache, side, rows + (size_t)run.count * tq_row_length(cache, side));
         const bool same_home = side == TQ_KEYS || tq_tag_is_slot(cache->tags[first_cell + run.count]) ==
                                                       tq_tag_is_slot(cache->tags[first_cell]);
         if (label.from != run.label.from || label.place != run.label.place || !same_home) {
@@ -264,33 +199,57 @@ static import_run next_run(const tq_cache *cache, tq_side side, int first_cell, 
     return run;
 }
 
-tq_status tq_cache_import(tq_cache *cache, tq_side side, int32_t first_cell, int count, const tq_half *rows) {
-    const tq_status status = check_range(cache, side, first_cell, count, rows);
-    if (status != TQ_OK) {
-        return status;
-    }
-    tq_window_cancel_seal(cache);
-    int foreign = 0;
-    for (int done = 0; done < count;) {
-        const import_run run =
-            next_run(cache, side, first_cell + done, count - done, rows + (size_t)done * row_length(cache, side));
-        if (side == TQ_KEYS) {
-            if (!tq_window_has_room(cache, run.count)) {
-                return TQ_ERROR_LIMIT;
-            }
-            place_keys(cache, &run);
-            foreign += run.label.from == FOREIGN ? run.count : 0;
+// A mirror takes its sealed cells later, many at a time.
+static void add_run(const tq_cache *cache, const import_run *run, tq_transfer *part) {
+    const bool for_mirror = cache->mirror && !tq_tag_is_slot(cache->tags[run->first_cell]);
+    for (tq_side stored = TQ_KEYS; stored <= TQ_VALUES; stored++) {
+        if (!for_mirror) {
+            store_run(cache, run, stored);
         }
-        store_run(cache, &run, TQ_KEYS);
-        store_run(cache, &run, TQ_VALUES);
-        done += run.count;
-        if (foreign >= FOREIGN_ROWS_PER_SEAL || (foreign > 0 && done == count)) {
+        for (int i = 0; for_mirror && tq_row_part_of(cache, run->side, stored).size > 0 && i < run->count; i++) {
+            const bool known = part->known[part->count + i] = run->label.from == TQ_FROM_SEALED;
+            for (int head = 0; known && head < cache->layout.heads; head++) {
+                tq_label_scales(cache, run->side, stored, head, row_of(cache, run, i),
+                                scales_of(cache, part, run->first_cell + i) + tq_scales_offset(cache, stored, head));
+            }
+        }
+    }
+    part->count += run->count;
+}
+
+tq_status tq_cache_import(tq_cache *cache, tq_side side, int32_t first_cell, int count, const tq_half *rows) {
+    tq_transfer part = {.side = side, .first_cell = first_cell, .count = count, .rows = (tq_half *)rows};
+    tq_status status = begin_transfer(cache, &part);
+    if (status == TQ_OK) {
+        tq_window_cancel_seal(cache);
+    }
+    part.count = 0;
+    for (int done = 0, foreign = 0; status == TQ_OK && done < count;) {
+        const import_run run =
+            next_run(cache, side, first_cell + done, count - done, rows + (size_t)done * tq_row_length(cache, side));
+        const bool fits = side == TQ_VALUES || tq_window_has_room(cache, run.count);
+        if (fits && side == TQ_KEYS) {
+            place_keys(cache, &run);
+            foreign += run.label.from == TQ_FROM_FOREIGN ? run.count : 0;
+        }
+        if (fits) {
+            add_run(cache, &run, &part);
+            done += run.count;
+        }
+        const bool seals = foreign >= FOREIGN_ROWS_PER_SEAL || (foreign > 0 && done == count);
+        if (cache->mirror && (seals || !fits || done == count || part.count > TQ_MIRROR_CELLS - TQ_CODE_BATCH)) {
+            cache->engine->mirror->store(cache, &part);
+            move_past(cache, &part);
+        }
+        if (seals) {
             tq_seal_now(cache, cache->layout.shared > 0);
             foreign = 0;
         }
+        status = fits ? tq_mirror_status(cache) : TQ_ERROR_LIMIT;
     }
-    if (side == TQ_VALUES) {
+    if (status == TQ_OK && side == TQ_VALUES) {
         tq_import_end(cache);
     }
-    return TQ_OK;
+    free(part.scales);
+    return status;
 }

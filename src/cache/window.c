@@ -1,10 +1,19 @@
 #include "cache/window.h"
 
 #include "cache/frames.h"
+#include "cache/mirror.h"
 #include "system/runtime.h"
 
 // Spare slots that stay committed, so that decoding makes no system calls.
 enum { SPARE_SLOTS = TQ_SEAL_BATCH };
+
+static void set_tag(tq_cache *cache, int cell, int tag) {
+    cache->tags[cell] = (tq_tag)tag;
+    tq_touch(cache, TQ_TABLE_TAGS, cell);
+    if (tq_tag_is_slot((tq_tag)tag)) {
+        tq_touch(cache, TQ_TABLE_SLOTS, tag - TQ_TAG_SLOT);
+    }
+}
 
 // Points the neighbours of a slot at other slots.
 static void relink(tq_cache *cache, const tq_slot *slot, int from_older, int from_newer) {
@@ -30,7 +39,8 @@ static void remove_slot(tq_cache *cache, int index) {
     if (index != last) {
         cache->slots[index] = cache->slots[last];
         relink(cache, &cache->slots[index], index, index);
-        cache->tags[cache->slots[index].cell] = (tq_tag)(TQ_TAG_SLOT + index);
+        set_tag(cache, cache->slots[index].cell, TQ_TAG_SLOT + index);
+        tq_touch(cache, TQ_TABLE_SLOT_ROWS, index);
         memcpy(tq_slot_row(cache, TQ_KEYS, 0, index), tq_slot_row(cache, TQ_KEYS, 0, last), cache->layout.slot_bytes);
     }
 }
@@ -46,7 +56,7 @@ int tq_window_add(tq_cache *cache, int cell) {
     cache->slot_peak = TQ_MAX(cache->slot_peak, cache->slot_count);
     cache->slots[index] = (tq_slot){.cell = cell, .older = cache->newest, .newer = TQ_NONE, .lineage = TQ_NONE};
     relink(cache, &cache->slots[index], index, index);
-    cache->tags[cell] = (tq_tag)(TQ_TAG_SLOT + index);
+    set_tag(cache, cell, TQ_TAG_SLOT + index);
     return index;
 }
 
@@ -58,7 +68,7 @@ void tq_cell_retag(tq_cache *cache, int cell, tq_tag tag) {
     } else {
         tq_frame_release(cache, old);
     }
-    cache->tags[cell] = tag;
+    set_tag(cache, cell, tag);
 }
 
 void tq_window_cancel_seal(tq_cache *cache) {

@@ -103,11 +103,7 @@ char *lower_case(const char *text) {
 }
 
 uint64_t hash_of(const char *text) {
-    uint64_t hash = 0;
-    for (; *text; text++) {
-        hash = tq_mix(hash + (unsigned char)*text);
-    }
-    return hash;
+    return tq_hash(0, text, strlen(text));
 }
 
 void push(list *to, const char *item) {

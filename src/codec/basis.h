@@ -7,30 +7,8 @@
 // equally harmful in every channel, and the order puts channels of like variance in one band.
 #pragma once
 
-#include "codec/codebook.h"
+#include "codec/basis_view.h"
 #include "turboquant.h"
-
-// A view of tq_basis_bytes() of storage. Arrays of channels are in the basis's order.
-typedef struct {
-    uint16_t *order;
-    uint16_t *weights; // bfloat16, with the rotation's random signs
-    tq_half *offsets;
-    uint16_t *rungs; // per band: its usual scale, on the ladder of numbers.h
-    uint16_t *widths;
-} tq_basis;
-
-static inline size_t tq_basis_bytes(int size) {
-    return (size_t)(3 * size + 2 * (size / TQ_BAND)) * sizeof(uint16_t);
-}
-
-static inline tq_basis tq_basis_view(void *storage, int size) {
-    tq_basis basis = {.order = storage};
-    basis.weights = basis.order + size;
-    basis.offsets = basis.weights + size;
-    basis.rungs = basis.offsets + size;
-    basis.widths = basis.rungs + size / TQ_BAND;
-    return basis;
-}
 
 typedef struct {
     int size;

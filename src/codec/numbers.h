@@ -1,7 +1,8 @@
-// The small number formats that the cache stores.
+// The small number formats that the cache stores. GPU kernels include this too.
 #pragma once
 
 #include <math.h>
+#include <stdbool.h>
 #include <stdint.h>
 #include <string.h>
 
@@ -11,6 +12,16 @@
 #define TQ_CEIL_DIV(a, b) (((a) + (b)-1) / (b))
 
 enum { TQ_HALF_MINUS_INFINITY = 0xFC00, TQ_HALF_EXPONENT = 0x7C00, TQ_HALF_MAGNITUDE = 0x7FFF };
+
+// A GPU has instructions for these, and names the memory that a pointer is in.
+#ifndef TQ_ON_DEVICE
+#define TQ_GLOBAL
+
+#ifdef __SANITIZE_ADDRESS__
+#define TQ_UNROLL // GCC rejects the hint on loops that a sanitizer has changed
+#else
+#define TQ_UNROLL _Pragma("GCC unroll 32")
+#endif
 
 static inline float tq_float_from_bits(uint32_t bits) {
     float value;
@@ -43,6 +54,12 @@ static inline uint16_t tq_float_to_half(float value) {
     const uint32_t bits = tq_float_bits(magnitude) - (112U << 23);
     return sign | (uint16_t)((bits + 0xFFF + (bits >> 13 & 1)) >> 13);
 }
+#endif
+
+// The largest that is at most `count`, which is from 1 to 2^24.
+static inline int tq_power_of_two_in(int count) {
+    return 1 << ((tq_float_bits((float)count) >> 23) - 127);
+}
 
 // The upper half of a float, for factors that need range but little precision.
 static inline float tq_brain_to_float(uint16_t brain) {
@@ -73,6 +90,20 @@ static inline uint8_t tq_scale_code(float scale) {
     return (uint8_t)TQ_CLAMP(code, 1, TQ_SCALE_TOP);
 }
 
+// The largest magnitude that still rounds to a byte.
+#define TQ_BYTE_REACH 127.45F
+
+// A band that is stored again must get the same scale, so a peak that rounds down to near the next scale's reach takes
+// that scale at once.
+static inline uint8_t tq_byte_scale_code(float peak) {
+    const uint8_t code = tq_scale_code(peak / TQ_BYTE_REACH);
+    if (code <= 1 || code == TQ_SCALE_NAN) {
+        return code;
+    }
+    const float rounded = rintf(peak * (1 / tq_scale_value(code))) * tq_scale_value(code);
+    return (uint8_t)(code - (rounded < (TQ_BYTE_REACH + 0.25F) * tq_scale_value(code - 1)));
+}
+
 // A key's scale in one band is a rung of a coarser ladder: the band's own rung, plus four for each step of the token's
 // exponent, plus the token's 4-bit offset in that band.
 enum { TQ_RUNG_SHIFT = 21, TQ_RUNGS_PER_OCTAVE = 4, TQ_EXPONENT_TOP = 14, TQ_EXPONENT_NAN = 15, TQ_OFFSET_TOP = 15 };
@@ -91,4 +122,11 @@ static inline uint64_t tq_mix(uint64_t x) {
     x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9;
     x = (x ^ x >> 27) * 0x94D049BB133111EB;
     return x ^ x >> 31;
+}
+
+static inline uint64_t tq_hash(uint64_t hash, const char *bytes, size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        hash = tq_mix(hash + (unsigned char)bytes[i]);
+    }
+    return hash;
 }

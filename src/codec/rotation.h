@@ -46,7 +46,7 @@ TQ_INLINE void tq_flip_signs(float *x, int size, uint64_t seed) {
 
 // Random signs, then a Hadamard transform. A size that is no power of two gets two transforms that overlap.
 static inline void tq_rotate(float *x, int size, uint64_t seed) {
-    const int span = 1 << (31 - __builtin_clz((unsigned)size));
+    const int span = tq_power_of_two_in(size);
     tq_flip_signs(x, span, seed);
     tq_hadamard(x, span);
     if (span < size) {
@@ -56,7 +56,7 @@ static inline void tq_rotate(float *x, int size, uint64_t seed) {
 }
 
 static inline void tq_rotate_back(float *x, int size, uint64_t seed) {
-    const int span = 1 << (31 - __builtin_clz((unsigned)size));
+    const int span = tq_power_of_two_in(size);
     if (span < size) {
         tq_hadamard(x + size - span, span);
         tq_flip_signs(x + size - span, span, ~seed);

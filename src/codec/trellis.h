@@ -4,8 +4,6 @@
 #include "codec/codebook.h"
 #include "simd/simd.h"
 
-enum { TQ_STATES = 8 };
-
 // The squared error of the best path into each state. A state is the last three path bits.
 typedef struct {
     vf error[TQ_STATES];

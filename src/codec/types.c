@@ -25,6 +25,8 @@ const char *tq_status_text(tq_status status) {
         return "out of memory";
     case TQ_ERROR_ENGINE:
         return "the engine is unknown or cannot run on this machine";
+    case TQ_ERROR_DEVICE:
+        return "the GPU failed";
     }
     return "unknown error";
 }

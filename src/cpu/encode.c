@@ -4,9 +4,6 @@
 #include "cpu/level.h"
 #include "cpu/row_kernels.h"
 
-// Scales that are tried: for keys from the second below the ideal one, for values from the first.
-enum { KEY_CANDIDATES = 4, VALUE_CANDIDATES = 3 };
-
 // One lane's worth of a batch.
 typedef struct {
     const tq_code_batch *batch;
@@ -76,11 +73,8 @@ static vf largest_magnitude(const vf *x, int size) {
     return largest;
 }
 
-// The codes nearest to a vector are shorter than it, which would flatten softmax and shrink its output. Stretching it
-// first restores the length on average; keys do best with about half of that.
 static float stretch_for(const lanes *work, int width) {
-    return work->batch->known_scales ? 1
-                                     : powf(1 - tq_codebooks[width].distortion, work->side == TQ_KEYS ? -0.3F : -0.5F);
+    return work->batch->known_scales ? 1 : tq_stretch(work->side == TQ_KEYS, width);
 }
 
 // Keeps a candidate in the lanes where it is better, and returns those lanes.
@@ -104,7 +98,7 @@ static vf rung_values(vi rungs) {
 // nibbles[0] gets the exponent, and nibbles[1 + band] the band's offset, or the lowest of its candidates.
 static void choose_key_scales(const lanes *work, tq_basis basis, vi *nibbles) {
     const int bands = work->size / TQ_BAND;
-    const int spare = basis.widths[0] == TQ_BYTE_WIDTH ? 0 : KEY_CANDIDATES - 1;
+    const int spare = basis.widths[0] == TQ_BYTE_WIDTH ? 0 : TQ_KEY_CANDIDATES - 1;
     vi highest = {0};
     for (int band = 0; band < bands; band++) {
         const vf *x = work->x + band * TQ_BAND;
@@ -139,7 +133,7 @@ static bool follow_keys(lanes *work, tq_basis basis, const vi *nibbles) {
 
 static void search_keys(lanes *work, tq_basis basis, vi *nibbles) {
     const int bands = work->size / TQ_BAND;
-    const int candidates = work->batch->known_scales ? 1 : KEY_CANDIDATES;
+    const int candidates = work->batch->known_scales ? 1 : TQ_KEY_CANDIDATES;
     tq_paths paths = tq_paths_start();
     for (int band = 0; band < bands; band++) {
         const tq_codebook *book = &tq_codebooks[basis.widths[band]];
@@ -287,10 +281,10 @@ static vi search_values(lanes *work, const tq_side_layout *values) {
         root_mean_square(work->x, work->size) * (stretch_for(work, last_width) / tq_band_spread(last_width));
     const vi lowest = work->batch->known_scales ? known_scales(work, 0)
                                                 : v_clamp_int(((vi)wanted >> TQ_SCALE_SHIFT) - TQ_SCALE_BASE, 1,
-                                                              TQ_SCALE_TOP + 1 - VALUE_CANDIDATES);
+                                                              TQ_SCALE_TOP + 1 - TQ_VALUE_CANDIDATES);
     vi scales = lowest;
     tq_paths paths = search_values_at(work, values, lowest, work->codes);
-    for (int step = 1; !work->batch->known_scales && step < VALUE_CANDIDATES; step++) {
+    for (int step = 1; !work->batch->known_scales && step < TQ_VALUE_CANDIDATES; step++) {
         vi trace[TQ_MAX_HEAD_SIZE];
         const tq_paths tried = search_values_at(work, values, lowest + step, trace);
         scales = v_select_int(keep_better(&paths, &tried, work->codes, trace, work->size), lowest + step, scales);

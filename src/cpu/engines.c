@@ -44,7 +44,7 @@ static int list_engines(const tq_engine *engines[MOST_ENGINES]) {
     return count;
 }
 
-const tq_engine *tq_engine_find(const char *name) {
+const tq_engine *tq_level_find(const char *name) {
     const tq_engine *engines[MOST_ENGINES];
     const int count = list_engines(engines);
     if (!name || !*name || strcasecmp(name, "cpu") == 0) {
@@ -61,9 +61,4 @@ const tq_engine *tq_engine_find(const char *name) {
 const char *tq_engine_name(int index) {
     const tq_engine *engines[MOST_ENGINES];
     return index >= 0 && index < list_engines(engines) ? engines[index]->name : NULL;
-}
-
-const char *tq_engine_resolve(const char *name) {
-    const tq_engine *engine = tq_engine_find(name);
-    return engine ? engine->name : NULL;
 }

@@ -97,7 +97,7 @@ static void attend_to_cell(const tq_task *task, int cell, tq_softmax softmax) {
         }
         if (attention->mask->biased) {
             int column = 0;
-            score += tq_alibi_slope(attention, tq_task_query_head(task, row)) *
+            score += tq_alibi_slope(attention->alibi_bias, attention->heads, tq_task_query_head(task, row)) *
                      tq_mask_bias(attention->mask, task->slice, token, cell, &column);
         }
 

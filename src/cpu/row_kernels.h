@@ -52,20 +52,6 @@ static inline void tq_round_to_bytes(const float *row, float factor, void *bytes
     }
 }
 
-// The largest magnitude that still rounds to a byte.
-#define TQ_BYTE_REACH 127.45F
-
-// A band that is stored again must get the same scale, so a peak that rounds down to near the next scale's reach takes
-// that scale at once.
-static inline uint8_t tq_byte_scale_code(float peak) {
-    const uint8_t code = tq_scale_code(peak / TQ_BYTE_REACH);
-    if (code <= 1 || code == TQ_SCALE_NAN) {
-        return code;
-    }
-    const float rounded = rintf(peak * (1 / tq_scale_value(code))) * tq_scale_value(code);
-    return (uint8_t)(code - (rounded < (TQ_BYTE_REACH + 0.25F) * tq_scale_value(code - 1)));
-}
-
 // Signed bytes, then a scale byte for each band.
 static inline void tq_store_bytes(const float *row, uint8_t *stored, int size) {
     for (int band = 0; band < size; band += TQ_BAND) {

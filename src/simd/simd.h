@@ -38,11 +38,6 @@
 #endif
 
 #define TQ_INLINE static inline __attribute__((always_inline))
-#ifdef __SANITIZE_ADDRESS__
-#define TQ_UNROLL // GCC rejects the hint on loops that a sanitizer has changed
-#else
-#define TQ_UNROLL _Pragma("GCC unroll 32")
-#endif
 
 typedef float vf __attribute__((vector_size(TQ_LANES * 4)));
 typedef int32_t vi __attribute__((vector_size(TQ_LANES * 4)));

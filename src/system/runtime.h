@@ -40,6 +40,7 @@ void tq_pages_release(const void *start, size_t bytes);
 
 // NULL if it cannot be loaded.
 void *tq_library_open(const char *name);
+void *tq_library_loaded(const char *name); // only if the process has it already
 void *tq_library_symbol(void *library, const char *name);
 
 // A function of the ggml that this process has loaded, or NULL.

@@ -49,7 +49,7 @@ void tq_block_decode(tq_weight_type type, const tq_block *block, float values[TQ
     }
     TQ_BLOCK_BUTTERFLIES(float, x)
     for (int i = 0; i < TQ_BLOCK; i++) {
-        values[i] = x[i] * (TQ_BLOCK_SIGNS >> i & 1 ? -TQ_BLOCK_NORM : TQ_BLOCK_NORM);
+        values[i] = x[i] * tq_block_factor(i);
     }
 }
 

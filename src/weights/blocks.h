@@ -2,8 +2,7 @@
 // then the index of a centroid for each value, in one little-endian string of bits.
 #pragma once
 
-#include <stddef.h>
-#include <stdint.h>
+#include "codec/numbers.h"
 
 typedef enum { TQ3_1S, TQ4_1S, TQ_WEIGHT_TYPES } tq_weight_type;
 
@@ -11,6 +10,10 @@ enum { TQ_BLOCK = 32, TQ_HALF_BLOCK = 16, TQ_BLOCK_SCALE_BYTES = 4 };
 
 #define TQ_BLOCK_SIGNS 0x696B4B4AU // bit j negates value j before the Hadamard transform
 #define TQ_BLOCK_NORM 0.17677669529663688F
+
+static inline float tq_block_factor(int value) {
+    return TQ_BLOCK_SIGNS >> value & 1 ? -TQ_BLOCK_NORM : TQ_BLOCK_NORM;
+}
 
 typedef struct {
     const char *name;
@@ -20,7 +23,9 @@ typedef struct {
     float unit;
 } tq_weight_format;
 
+#ifndef TQ_ON_DEVICE
 extern const tq_weight_format tq_weight_formats[TQ_WEIGHT_TYPES];
+#endif
 
 static inline int tq_index_bits(tq_weight_type type) {
     return type == TQ3_1S ? 3 : 4;
@@ -44,8 +49,8 @@ void tq_blocks_decode(tq_weight_type type, const uint8_t *bytes, size_t blocks, 
 
 // The unscaled Hadamard transform of 32 floats, or of 32 vectors.
 #define TQ_BLOCK_BUTTERFLIES(type, x)                                                                                  \
-    _Pragma("GCC unroll 5") for (int stride = 1; stride < TQ_BLOCK; stride *= 2) {                                     \
-        _Pragma("GCC unroll 16") for (int pair = 0; pair < TQ_HALF_BLOCK; pair++) {                                    \
+    TQ_UNROLL for (int stride = 1; stride < TQ_BLOCK; stride *= 2) {                                     \
+        TQ_UNROLL for (int pair = 0; pair < TQ_HALF_BLOCK; pair++) {                                    \
             const int lower = pair + (pair & -stride);                                                                 \
             const type sum = (x)[lower] + (x)[lower + stride];                                                         \
             (x)[lower + stride] = (x)[lower] - (x)[lower + stride];                                                    \

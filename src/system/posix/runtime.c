@@ -60,6 +60,10 @@ void *tq_library_open(const char *name) {
     return dlopen(name, RTLD_NOW);
 }
 
+void *tq_library_loaded(const char *name) {
+    return dlopen(name, RTLD_NOW | RTLD_NOLOAD);
+}
+
 void *tq_library_symbol(void *library, const char *name) {
     return dlsym(library, name);
 }

@@ -44,6 +44,10 @@ void *tq_library_open(const char *name) {
     return is_path ? LoadLibraryExA(path, NULL, LOAD_WITH_ALTERED_SEARCH_PATH) : LoadLibraryA(name);
 }
 
+void *tq_library_loaded(const char *name) {
+    return GetModuleHandleA(name);
+}
+
 void *tq_library_symbol(void *library, const char *name) {
     return (void *)GetProcAddress(library, name);
 }

@@ -1,0 +1,27 @@
+# Joins the GPU kernels and the headers that they share with the CPU into one source, which drivers compile at run time.
+# Usage: cmake -DSOURCES=src -DOUTPUT=FOLDER -P join_kernels.cmake. Writes kernels.cl, and kernel_source.c to embed it.
+cmake_minimum_required(VERSION 3.18)
+
+function(append_file name)
+    get_property(done GLOBAL PROPERTY joined_files)
+    if(name IN_LIST done)
+        return()
+    endif()
+    set_property(GLOBAL APPEND PROPERTY joined_files ${name})
+    file(READ ${SOURCES}/${name} text)
+    string(REGEX MATCHALL "#include \"[^\"]+" includes "${text}")
+    foreach(include ${includes})
+        string(SUBSTRING "${include}" 10 -1 included)
+        append_file(${included})
+    endforeach()
+    string(REGEX REPLACE "#(include|pragma once)[^\n]*" "" text "${text}")
+    set_property(GLOBAL APPEND_STRING PROPERTY joined_text "#line 1 \"${name}\"\n${text}")
+endfunction()
+
+append_file(gpu/kernels/target.h)
+append_file(gpu/kernels/entries.h)
+get_property(text GLOBAL PROPERTY joined_text)
+file(WRITE ${OUTPUT}/kernels.cl "${text}")
+file(READ ${OUTPUT}/kernels.cl digits HEX)
+string(REGEX REPLACE "(..)" "0x\\1," bytes "${digits}")
+file(WRITE ${OUTPUT}/kernel_source.c "const char tq_kernel_source[] = {${bytes}0};\n")

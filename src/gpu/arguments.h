@@ -1,0 +1,183 @@
+// What the engine tells its kernels. Every kernel takes the same buffers and the same arguments.
+#pragma once
+
+#include "cache/tile.h"
+
+#define TQ_GPU_KERNELS(X)                                                                                              \
+    X(write)                                                                                                           \
+    X(gather)                                                                                                          \
+    X(fill_frame)                                                                                                      \
+    X(prepare)                                                                                                         \
+    X(encode)                                                                                                          \
+    X(export)                                                                                                          \
+    X(turn)                                                                                                            \
+    X(attend4)                                                                                                         \
+    X(attend8)                                                                                                         \
+    X(attend16)                                                                                                        \
+    X(finish)                                                                                                          \
+    X(prepare_inputs)                                                                                                  \
+    X(multiply)                                                                                                        \
+    X(look_up)
+
+#define TQ_GPU_KERNEL_NUMBER(name) TQ_KERNEL_##name,
+typedef enum { TQ_GPU_KERNELS(TQ_GPU_KERNEL_NUMBER) TQ_KERNELS } tq_kernel;
+
+// The common buffer has the constants, then a ring for lists, then scratch.
+enum { TQ_BUFFER_KEYS, TQ_BUFFER_VALUES, TQ_BUFFER_TABLES, TQ_BUFFER_COMMON, TQ_BUFFER_INPUT };
+enum { TQ_INPUTS = 3, TQ_BUFFER_OUTPUT = TQ_BUFFER_INPUT + TQ_INPUTS, TQ_BUFFERS };
+enum { TQ_RING_START = 16384, TQ_RING_BYTES = 1 << 20, TQ_GPU_SCRATCH_BYTES = 12 << 20 };
+enum { TQ_SCRATCH_START = TQ_RING_START + TQ_RING_BYTES };
+
+enum {
+    TQ_MOST_GROUP_ROWS = 16, // queries that share one unpacking of a tile
+    TQ_PARTS = 4,            // of a tile: the cells in one row of value planes
+    TQ_STAGE_STRIDE = 144,   // words in a line of unpacked keys; two lines then start in different banks
+    TQ_INPUTS_PER_GROUP = 8, // vectors that share one reading of TQ weights
+    TQ_INPUT_BLOCK_WORDS = 9 // a block of such a vector as bytes, then their step
+};
+
+typedef struct {
+    tq_codebook books[TQ_MAX_WIDTH + 1];
+    float stretches[2][TQ_MAX_WIDTH + 1]; // by side and width
+    float spreads[TQ_BYTE_WIDTH + 1];
+    float centroids[2][16]; // of TQ weights, by type
+    uint32_t weight_levels[2][4];
+    float weight_units[2];
+} tq_gpu_constants;
+
+typedef struct {
+    uint64_t tags; // these are offsets in the buffer of tables
+    uint64_t slots;
+    uint64_t slot_rows;
+    uint64_t frames;
+    uint64_t frame_data;
+    uint64_t bases;
+    uint64_t turns;
+    tq_side_layout keys;
+    tq_side_layout values;
+    int32_t shared;
+    int32_t rope_size;
+    int32_t rope_offset;
+    int32_t rope_halves;
+    int32_t heads;
+    int32_t tiles;
+    int32_t slot_count;
+    uint32_t slot_entry_bytes; // an entry starts with its cell
+    uint32_t slot_bytes;
+    uint32_t frame_bytes;
+    uint32_t basis_bytes;
+    float wide_unit; // tq_value_unit of the first band
+} tq_gpu_cache;
+
+// Where one stored side lies in rows that a caller gives or takes.
+enum { TQ_FROM_SLOTS = -1, TQ_FROM_ZEROS = -2, TQ_FROM_NOWHERE = -3 };
+typedef struct {
+    uint64_t row_bytes;
+    int32_t input; // its number, or one of the above
+    int32_t is_half;
+    uint32_t offset; // in elements
+    uint32_t head_stride;
+} tq_gpu_rows;
+
+typedef struct {
+    int32_t cell;
+    int32_t row; // a slot, or the number of a given row
+    int32_t frame;
+    int32_t known; // the row was decoded from given scales
+} tq_gpu_job;
+
+// Offsets of the attention kernel's arrays in local memory, in words.
+typedef struct {
+    int cells, seen, tags, value_scales, band_planes, row_tokens, largest, fades;
+    int scores, tops, heavies, totals, weight_words, weight_steps;
+    int stage, queries, query_words, query_steps, offset_products, band_biases, sums, end;
+} tq_gpu_locals;
+
+static inline int tq_take_words(int *end, int words) {
+    *end += words;
+    return *end - words;
+}
+
+// Arrays of a fixed size come first, so that their offsets are constants in each kernel. `rows` is a multiple of 4.
+static inline tq_gpu_locals tq_gpu_locals_for(int rows, int stage_lines, const tq_gpu_cache *cache) {
+    const int queries = rows * (cache->shared + cache->keys.size);
+    tq_gpu_locals at;
+    at.end = 8; // after the votes
+    at.cells = tq_take_words(&at.end, TQ_TILE);
+    at.seen = tq_take_words(&at.end, TQ_TILE);
+    at.tags = tq_take_words(&at.end, TQ_TILE);
+    at.value_scales = tq_take_words(&at.end, TQ_TILE);
+    at.band_planes = tq_take_words(&at.end, TQ_MAX_BANDS);
+    at.row_tokens = tq_take_words(&at.end, rows);
+    at.largest = tq_take_words(&at.end, 2 * rows);
+    at.fades = tq_take_words(&at.end, rows);
+    at.scores = tq_take_words(&at.end, rows * TQ_TILE);
+    at.tops = tq_take_words(&at.end, rows * TQ_QUADS);
+    at.heavies = tq_take_words(&at.end, rows * TQ_QUADS);
+    at.totals = tq_take_words(&at.end, rows * TQ_QUADS);
+    at.weight_words = tq_take_words(&at.end, rows * TQ_QUADS);
+    at.weight_steps = tq_take_words(&at.end, rows * TQ_PARTS);
+    at.stage = tq_take_words(&at.end, TQ_MAX(stage_lines * TQ_STAGE_STRIDE, rows * cache->keys.size));
+    at.queries = tq_take_words(&at.end, queries);
+    at.query_words = tq_take_words(&at.end, queries / 4);
+    at.query_steps = tq_take_words(&at.end, queries / TQ_BAND);
+    at.offset_products = tq_take_words(&at.end, rows * tq_bands(&cache->keys));
+    at.band_biases = tq_take_words(&at.end, rows * tq_bands(&cache->keys));
+    at.sums = tq_take_words(&at.end, rows * cache->values.size);
+    return at;
+}
+
+typedef struct {
+    uint64_t head_stride; // in floats
+    uint64_t token_stride;
+    uint64_t slice_stride;
+    uint64_t mask_bits;   // offsets in the mask's buffer, which starts with each slice's first and end tile
+    uint64_t mask_biases; // 0 for none
+    int32_t mask_tiles;   // for each token
+    int32_t heads;
+    int32_t tokens; // in a slice
+    int32_t chunk_rows;
+    int32_t chunks;
+    int32_t splits;
+    int32_t first_chunk; // of this launch, counted through all heads and slices
+    int32_t stage_lines;
+    int32_t has_sinks;
+    float scale;
+    float softcap;
+    float alibi_bias;
+} tq_gpu_attention;
+
+// Vectors are numbered through three dimensions.
+typedef struct {
+    uint64_t strides[3]; // in bytes
+    uint32_t counts[3];
+    uint32_t unused;
+} tq_gpu_vectors;
+
+typedef struct {
+    tq_gpu_vectors inputs;
+    tq_gpu_vectors outputs;
+    tq_gpu_vectors choices; // an expert or a row for each output; no counts for a plain product
+    uint32_t type;
+    uint32_t matrix_rows;
+    uint32_t matrix_blocks;
+    uint32_t first_block; // of the view
+    uint32_t blocks;
+    uint32_t first_row;
+    uint32_t rows;
+    uint32_t slices[2];     // of the view
+    uint32_t slice_rows[2]; // from one slice to the next
+} tq_gpu_product;
+
+typedef struct {
+    uint64_t offsets[TQ_INPUTS + 1]; // in the inputs and the output
+    tq_gpu_cache cache;
+    tq_gpu_rows key_rows;
+    tq_gpu_rows value_rows;
+    tq_gpu_attention attention;
+    tq_gpu_product product;
+    uint32_t list;  // an offset in the common buffer
+    int32_t count;  // in the list
+    int32_t side;   // the stored side: 0 for keys
+    int32_t number; // a frame, or a first cell
+} tq_gpu_arguments;

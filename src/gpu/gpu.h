@@ -1,0 +1,149 @@
+// One GPU, with a queue that runs our work in order. A driver gives the primitives, and all else is written once.
+#pragma once
+
+#include "cache/engine.h"
+#include "gpu/arguments.h"
+#include "system/runtime.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+
+#define TQ_KERNEL_CACHE_VARIABLE "TURBOQUANT_KERNEL_CACHE" // a folder in which compiled kernels may be kept
+
+typedef uintptr_t tq_gpu_memory; // an address under CUDA and HIP, and a buffer under OpenCL; 0 for none
+
+typedef struct {
+    tq_gpu_memory memory;
+    size_t offset;
+} tq_gpu_place;
+
+// Memory that grows when it must.
+typedef struct {
+    tq_gpu_memory memory;
+    size_t bytes;
+} tq_gpu_array;
+
+// The same in ordinary memory, pinned so that copies need not block.
+typedef struct {
+    uint8_t *data;
+    size_t bytes;
+} tq_pinned_array;
+
+typedef struct {
+    tq_kernel kernel;
+    size_t groups;
+    size_t local_words;
+    tq_gpu_memory buffers[TQ_BUFFERS];
+    tq_gpu_arguments arguments;
+} tq_gpu_launch;
+
+typedef struct tq_gpu tq_gpu;
+
+// A call that fails says so through tq_gpu_fail, except that running out of memory only returns nothing. All but `open`
+// are called between `enter` and `leave`. Copies and launches are queued.
+typedef struct {
+    const char *name;
+    // Picks the device that `place` names, fills in the GPU's limits, and compiles the kernels.
+    void (*open)(tq_gpu *gpu, const char *place);
+    void (*enter)(tq_gpu *gpu);
+    void (*leave)(tq_gpu *gpu);
+    tq_gpu_memory (*allocate)(tq_gpu *gpu, size_t bytes);
+    void (*release)(tq_gpu *gpu, tq_gpu_memory memory);
+    void *(*allocate_pinned)(tq_gpu *gpu, size_t bytes);
+    void (*release_pinned)(tq_gpu *gpu, void *data);
+    void (*upload)(tq_gpu *gpu, tq_gpu_place to, const void *from, size_t bytes);
+    void (*download)(tq_gpu *gpu, void *to, tq_gpu_place from, size_t bytes);
+    void (*copy)(tq_gpu *gpu, tq_gpu_place to, tq_gpu_place from, size_t bytes);
+    void (*zero)(tq_gpu *gpu, tq_gpu_place to, size_t bytes);
+    void (*launch)(tq_gpu *gpu, const tq_gpu_launch *launch);
+    void (*wait)(tq_gpu *gpu);
+    // On events of the same runtime; NULL for a driver that shares none with a host.
+    void (*follow_event)(tq_gpu *gpu, void *event);
+    void (*record_event)(tq_gpu *gpu, void *event);
+} tq_driver;
+
+extern const tq_driver tq_driver_cuda, tq_driver_hip, tq_driver_opencl;
+extern const char tq_kernel_source[];
+extern const char *const tq_kernel_names[TQ_KERNELS];
+
+enum { TQ_GPU_MASKS = 4, TQ_GPU_TEXT = 512 };
+
+typedef struct {
+    const tq_mask *source; // only compared: its next contents take the same array
+    uint64_t serial;
+    tq_gpu_array array;
+    size_t bits; // offsets in the array
+    size_t biases;
+} tq_gpu_mask;
+
+struct tq_gpu {
+    tq_engine engine; // first, so that an engine leads to its GPU
+    const tq_driver *driver;
+    void *state; // the driver's
+    tq_gpu *next;
+    char name[TQ_GPU_TEXT]; // that it was asked for by
+    char description[TQ_GPU_TEXT];
+    char problem[TQ_GPU_TEXT];
+    atomic_bool failed;
+    bool is_processor; // a CPU that stands in, as under PoCL
+    int compute_units;
+    int group_size;
+    size_t local_bytes;
+
+    pthread_mutex_t lock;
+    int depth; // of nested entries
+    tq_gpu_memory common;
+    size_t list_end;
+    tq_pinned_array outbox;
+    size_t outbox_end;
+    tq_gpu_array staged[TQ_INPUTS + 1]; // for inputs and an output that callers have in ordinary memory
+    tq_gpu_mask masks[TQ_GPU_MASKS];
+    int masks_sent;
+
+    uint64_t waits;
+    uint64_t launches;
+    size_t bytes_held;
+    size_t most_bytes_held;
+    bool empty_kernels; // for timing all but the kernels' own work
+};
+
+static inline tq_gpu *tq_gpu_of(const tq_engine *engine) {
+    return engine && engine->mirror ? (tq_gpu *)engine : NULL;
+}
+
+// The first failure is kept, and nothing runs after it.
+TQ_PRINTF(2, 3) void tq_gpu_fail(tq_gpu *gpu, const char *format, ...);
+
+// Takes the GPU for this thread. The calls below need that. Entries may nest.
+void tq_gpu_enter(tq_gpu *gpu);
+void tq_gpu_leave(tq_gpu *gpu);
+
+void tq_gpu_wait(tq_gpu *gpu);
+
+// Both drop the old contents, and return false if there is no memory. Releasing waits for the queue.
+bool tq_gpu_fit(tq_gpu *gpu, tq_gpu_array *array, size_t bytes);
+bool tq_gpu_fit_pinned(tq_gpu *gpu, tq_pinned_array *array, size_t bytes);
+void tq_gpu_release(tq_gpu *gpu, tq_gpu_array *array);
+void tq_gpu_release_pinned(tq_gpu *gpu, tq_pinned_array *array);
+
+// `from` may change as soon as this returns.
+void tq_gpu_upload(tq_gpu *gpu, tq_gpu_place to, const void *from, size_t bytes);
+
+// Complete after the next wait.
+void tq_gpu_download(tq_gpu *gpu, void *to, tq_gpu_place from, size_t bytes);
+void tq_gpu_copy(tq_gpu *gpu, tq_gpu_place to, tq_gpu_place from, size_t bytes);
+void tq_gpu_zero(tq_gpu *gpu, tq_gpu_place to, size_t bytes);
+
+// Sends a list for the next launch, and returns its offset in the common buffer.
+uint32_t tq_gpu_send_list(tq_gpu *gpu, const void *list, size_t bytes);
+
+// Points an input, or with TQ_INPUTS the output, at a place.
+void tq_gpu_bind(tq_gpu_launch *launch, int which, tq_gpu_place place);
+
+// The same with one of the staged arrays, which gets `data` unless that is NULL. Returns false if there is no memory.
+bool tq_gpu_stage(tq_gpu *gpu, tq_gpu_launch *launch, int which, const void *data, size_t bytes);
+
+// Copies the staged output back, and waits for it.
+void tq_gpu_unstage(tq_gpu *gpu, void *data, size_t bytes);
+
+void tq_gpu_run(tq_gpu *gpu, tq_gpu_launch *launch, tq_kernel kernel, size_t groups, size_t local_words);

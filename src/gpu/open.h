@@ -1,0 +1,17 @@
+// The GPUs that this process has opened. Each stays open, or stays failed, until the process ends.
+#pragma once
+
+#include "gpu/gpu.h"
+
+// Takes a driver's name, and after a colon a place. NULL if there is no such driver.
+tq_gpu *tq_gpu_open(const char *name);
+
+static inline const char *tq_gpu_problem(const tq_gpu *gpu) {
+    return gpu->failed ? gpu->problem : NULL;
+}
+
+// Whether a place names a device: by its number, by its PCI address, or by a text that starts with its name.
+bool tq_gpu_place_names(const char *place, int number, const char *address, const char *name);
+
+// Runs every kernel beside the CPU's, and fails the GPU if they disagree.
+void tq_gpu_check(tq_gpu *gpu);

@@ -1,0 +1,142 @@
+// Launches the kernels that fill, read and turn a cache's tiles.
+#include "cache/rows.h"
+#include "gpu/mirror.h"
+
+enum { MOST_JOBS = TQ_MIRROR_CELLS };
+
+typedef struct {
+    int count;
+    tq_gpu_job jobs[MOST_JOBS];
+} job_list;
+
+void tq_gpu_fill_frame(tq_cache *cache, tq_tag frame, const int *slots, int count) {
+    tq_gpu *gpu = cache->mirror->gpu;
+    const size_t size = (size_t)cache->layout.keys.size;
+    tq_gpu_launch launch;
+    if (tq_mirror_begin(cache, &launch) &&
+        tq_mirror_check(cache, tq_gpu_stage(gpu, &launch, 0, cache->means, (size_t)cache->layout.heads * size * sizeof(float)))) {
+        launch.arguments.list = tq_gpu_send_list(gpu, slots, (size_t)count * sizeof *slots);
+        launch.arguments.count = count;
+        launch.arguments.number = frame;
+        tq_gpu_run(gpu, &launch, TQ_KERNEL_fill_frame, (size_t)cache->layout.heads, 2 * size + TQ_TILE + TQ_MAX_BANDS);
+        cache->mirror->has_new_frames = true;
+    }
+    tq_gpu_leave(gpu);
+}
+
+// In as many launches as the scratch needs.
+static void pack(const tq_cache *cache, tq_gpu_launch *launch, tq_side side, const job_list *list) {
+    tq_gpu *gpu = cache->mirror->gpu;
+    const size_t size = (size_t)tq_side_of(cache, side)->size;
+    const size_t heads = (size_t)cache->layout.heads;
+    const int most = size ? (int)(TQ_GPU_SCRATCH_BYTES / (heads * size * 2 * sizeof(float))) : 0;
+    launch->arguments.side = (int32_t)side;
+    for (int first = 0; size > 0 && first < list->count; first += most) {
+        const size_t count = (size_t)TQ_MIN(list->count - first, most);
+        launch->arguments.list = tq_gpu_send_list(gpu, list->jobs + first, count * sizeof *list->jobs);
+        launch->arguments.count = (int32_t)count;
+        tq_gpu_run(gpu, launch, TQ_KERNEL_prepare, count * heads, 2 * size);
+        if (!tq_tiles_hold_rows(cache, side)) {
+            tq_gpu_run(gpu, launch, TQ_KERNEL_encode, TQ_CEIL_DIV(count * heads, (size_t)gpu->group_size), 0);
+        }
+    }
+}
+
+void tq_gpu_pack_due_slots(tq_cache *cache, bool with_values) {
+    tq_gpu_launch launch;
+    const bool ready = tq_mirror_begin(cache, &launch);
+    launch.arguments.key_rows.input = launch.arguments.value_rows.input = TQ_FROM_SLOTS;
+    for (int slot = 0; ready && slot < cache->slot_count;) {
+        job_list list;
+        for (list.count = 0; list.count < MOST_JOBS && slot < cache->slot_count; slot++) {
+            list.jobs[list.count] = (tq_gpu_job){cache->slots[slot].cell, slot, cache->slots[slot].frame, false};
+            list.count += cache->slots[slot].due;
+        }
+        for (tq_side side = TQ_KEYS; side <= (with_values ? TQ_VALUES : TQ_KEYS); side++) {
+            pack(cache, &launch, side, &list);
+        }
+    }
+    tq_gpu_leave(cache->mirror->gpu);
+}
+
+static size_t row_bytes_of(const tq_cache *cache, const tq_transfer *transfer) {
+    return tq_row_length(cache, transfer->side) * sizeof(tq_half);
+}
+
+static size_t scale_bytes_of(const tq_cache *cache, const tq_transfer *transfer) {
+    return (size_t)transfer->count * (size_t)cache->layout.heads * tq_scales_per_head(cache);
+}
+
+// Returns false if the stored side is not in the rows.
+static bool describe_rows(const tq_cache *cache, const tq_transfer *transfer, tq_side stored, tq_gpu_launch *launch) {
+    const tq_row_part part = tq_row_part_of(cache, transfer->side, stored);
+    launch->arguments.side = (int32_t)stored;
+    launch->arguments.key_rows = launch->arguments.value_rows = (tq_gpu_rows){
+        .row_bytes = row_bytes_of(cache, transfer),
+        .is_half = true,
+        .offset = (uint32_t)part.offset,
+        .head_stride = (uint32_t)part.head_stride,
+    };
+    return part.size > 0;
+}
+
+void tq_gpu_read(const tq_cache *cache, const tq_transfer *transfer) {
+    tq_gpu *gpu = cache->mirror->gpu;
+    const size_t bytes = (size_t)transfer->count * row_bytes_of(cache, transfer);
+    tq_gpu_launch launch;
+    tq_mirror_collect_rows(cache);
+    if (tq_mirror_begin(cache, &launch) &&
+        tq_mirror_check(cache, tq_gpu_stage(gpu, &launch, 1, NULL, scale_bytes_of(cache, transfer)) &&
+                                   tq_gpu_stage(gpu, &launch, TQ_INPUTS, NULL, bytes))) {
+        launch.arguments.number = transfer->first_cell;
+        for (tq_side stored = TQ_KEYS; stored <= TQ_VALUES; stored++) {
+            if (describe_rows(cache, transfer, stored, &launch)) {
+                tq_gpu_run(gpu, &launch, TQ_KERNEL_export, (size_t)transfer->count * (size_t)cache->layout.heads,
+                           2 * (size_t)tq_side_of(cache, stored)->size);
+            }
+        }
+        tq_gpu_download(gpu, transfer->scales, (tq_gpu_place){gpu->staged[1].memory, 0},
+                        transfer->scales ? scale_bytes_of(cache, transfer) : 0);
+        tq_gpu_unstage(gpu, transfer->rows, bytes);
+    }
+    tq_gpu_leave(gpu);
+}
+
+void tq_gpu_store(const tq_cache *cache, const tq_transfer *transfer) {
+    tq_gpu *gpu = cache->mirror->gpu;
+    tq_gpu_launch launch;
+    const bool ready =
+        tq_mirror_begin(cache, &launch) &&
+        tq_mirror_check(cache, tq_gpu_stage(gpu, &launch, 0, transfer->rows, (size_t)transfer->count * row_bytes_of(cache, transfer)) &&
+                                   tq_gpu_stage(gpu, &launch, 1, transfer->scales, scale_bytes_of(cache, transfer)));
+    for (tq_side stored = TQ_KEYS; ready && stored <= TQ_VALUES; stored++) {
+        const bool needs_frame = stored == TQ_KEYS && !tq_tiles_hold_rows(cache, stored);
+        job_list list;
+        list.count = 0;
+        for (int row = 0; row < transfer->count; row++) {
+            const tq_tag tag = cache->tags[transfer->first_cell + row];
+            list.jobs[list.count] = (tq_gpu_job){transfer->first_cell + row, row, tag, transfer->known[row]};
+            list.count += !tq_tag_is_slot(tag) && !(needs_frame && tag == TQ_TAG_EMPTY);
+        }
+        if (describe_rows(cache, transfer, stored, &launch)) {
+            pack(cache, &launch, stored, &list);
+        }
+    }
+    tq_gpu_leave(gpu);
+}
+
+void tq_gpu_turn(const tq_cache *cache, const int32_t *moves) {
+    tq_gpu *gpu = cache->mirror->gpu;
+    tq_gpu_launch launch;
+    const bool ready = tq_mirror_begin(cache, &launch);
+    for (int cell = 0; ready && cell < cache->layout.cells;) {
+        job_list list;
+        for (list.count = 0; list.count < MOST_JOBS && cell < cache->layout.cells; cell++) {
+            list.jobs[list.count] = (tq_gpu_job){.cell = cell, .row = moves[cell]};
+            list.count += moves[cell] != 0 && cache->tags[cell] == TQ_TAG_PLAIN;
+        }
+        launch.arguments.list = tq_gpu_send_list(gpu, list.jobs, (size_t)list.count * sizeof *list.jobs);
+        tq_gpu_run(gpu, &launch, TQ_KERNEL_turn, (size_t)list.count * (size_t)cache->layout.heads, (size_t)cache->layout.keys.size);
+    }
+    tq_gpu_leave(gpu);
+}
