@@ -4,6 +4,7 @@ project(turboquant VERSION 0.1.0 LANGUAGES C)
 include(GNUInstallDirs)
 
 option(TQ_TESTS "Build the tests, which need cmocka" OFF)
+option(TQ_OPENCL_TESTS "Also test the GPU kernels on OpenCL, which needs a device such as PoCL, and Oclgrind" OFF)
 set(TQ_HOST "" CACHE PATH "The folder that tools/host.sh filled, for the tests that need llama.cpp")
 set(TQ_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address;undefined")
 
@@ -88,13 +89,16 @@ set_target_properties(turboquant PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION
 file(GLOB plugin_sources CONFIGURE_DEPENDS src/plugin/*.c)
 add_library(plugin MODULE ${plugin_sources} src/settings/settings.c)
 target_link_libraries(plugin PRIVATE internal)
-set_target_properties(plugin PROPERTIES OUTPUT_NAME turboquant-plugin)
+set_target_properties(plugin PROPERTIES OUTPUT_NAME turboquant-plugin LIBRARY_OUTPUT_DIRECTORY lib/turboquant)
 
 file(GLOB command_sources CONFIGURE_DEPENDS src/cli/*.c)
 add_executable(command ${command_sources} ${system}/os.c ${system_resources} src/settings/settings.c)
-target_compile_definitions(command PRIVATE TQ_HOST_FOLDER="llama.cpp-v1.0.0")
+target_compile_definitions(command PRIVATE TQ_HOST_FOLDER="llama.cpp-v1.0.0" TQ_PLUGIN_FILE="$<TARGET_FILE_NAME:plugin>")
 target_link_libraries(command PRIVATE internal)
 set_target_properties(command PROPERTIES OUTPUT_NAME turboquant)
+
+configure_file(tools/host.sh share/turboquant/host.sh COPYONLY)
+configure_file(tools/need.sh share/turboquant/need.sh COPYONLY)
 
 if(TQ_TESTS)
     enable_testing()

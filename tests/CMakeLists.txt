@@ -1,6 +1,7 @@
 find_library(cmocka cmocka REQUIRED)
 
-add_library(rig STATIC library/rig.c)
+add_library(rig STATIC library/rig.c library/rig_inside.c)
+target_include_directories(rig PUBLIC library)
 target_link_libraries(rig PUBLIC ${cmocka} ${system_libraries})
 
 foreach(name codec engines quantizer sequences threads weights)
@@ -9,7 +10,21 @@ foreach(name codec engines quantizer sequences threads weights)
     add_test(NAME ${name} COMMAND test_${name})
 endforeach()
 
-add_subdirectory(gpu)
+target_sources(test_engines PRIVATE library/shapes.c)
+
+if(TQ_HOST)
+    add_library(host_ggml INTERFACE)
+    set(ggml ${TQ_HOST}/source/ggml)
+    target_include_directories(host_ggml SYSTEM INTERFACE ${TQ_HOST}/source/include ${ggml}/include ${ggml}/src ${ggml}/src/ggml-cpu)
+    foreach(name llama ggml ggml-cpu ggml-base)
+        find_library(host_${name}_library ${name} PATHS ${TQ_HOST}/build/bin NO_DEFAULT_PATH REQUIRED)
+        target_link_libraries(host_ggml INTERFACE ${host_${name}_library})
+    endforeach()
+endif()
+
+if(NOT CMAKE_CROSSCOMPILING)
+    add_subdirectory(gpu)
+endif()
 
 if(NOT TQ_HOST)
     return()
@@ -34,17 +49,14 @@ if(TQ_EMULATE AND TARGET level_avx512)
         target_link_libraries(test_emulated_${name} PRIVATE rig core level_scalar emulated_avx512vnni emulated_avxvnni)
         add_test(NAME emulated_${name} COMMAND test_emulated_${name})
     endforeach()
+    target_sources(test_emulated_engines PRIVATE library/shapes.c)
 endif()
 
-set(ggml ${TQ_HOST}/source/ggml)
 add_library(abi_layout OBJECT abi_layout.c)
-target_include_directories(abi_layout SYSTEM PRIVATE ${ggml}/include ${ggml}/src ${ggml}/src/ggml-cpu)
+target_link_libraries(abi_layout PRIVATE host_ggml)
 
-find_library(llama llama PATHS ${TQ_HOST}/build/bin NO_DEFAULT_PATH REQUIRED)
-find_library(ggml_registry ggml PATHS ${TQ_HOST}/build/bin NO_DEFAULT_PATH REQUIRED)
 add_library(driver MODULE host/driver.c)
-target_include_directories(driver SYSTEM PRIVATE ${TQ_HOST}/source/include ${ggml}/include)
-target_link_libraries(driver PRIVATE ${llama} ${ggml_registry})
+target_link_libraries(driver PRIVATE host_ggml)
 
 # `make fuzz` links it with libFuzzer.
 add_library(fuzz_gguf OBJECT fuzz_gguf.c)

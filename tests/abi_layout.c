@@ -1,5 +1,5 @@
-// Compiles only if the plug-in's own declarations match the pinned host's headers.
-#define TQ_ABI_TYPES_ONLY
+// Compiles only if the plug-in's own declarations match a llama.cpp's headers. The build checks the pinned one, and
+// tests/host/test_hosts.py older ones, for which it sets the layout: 0, 1 or 2, from the oldest.
 #include "plugin/ggml_abi.h"
 
 #include "ggml-backend-impl.h"
@@ -11,16 +11,22 @@
 #define FIELD(ours, theirs, name) SAME(offsetof(ours, name), offsetof(struct theirs, name))
 #define SLOT(ours, theirs, name) SAME(offsetof(ours, name), offsetof(struct theirs, iface.name))
 
-SAME(HOST_API_VERSION, GGML_BACKEND_API_VERSION);
+#ifndef LAYOUT
+#define LAYOUT 2
+#endif
+
+SAME(LAYOUT == 0 ? 2 : 3, GGML_BACKEND_API_VERSION);
 SAME(HOST_FLAG_COMPUTE, GGML_TENSOR_FLAG_COMPUTE);
 SAME(HOST_ALL_THREADS, GGML_N_TASKS_MAX);
 SAME(HOST_F32, GGML_TYPE_F32);
 SAME(HOST_F16, GGML_TYPE_F16);
+SAME(HOST_I8, GGML_TYPE_I8);
 SAME(HOST_I32, GGML_TYPE_I32);
 SAME(HOST_I64, GGML_TYPE_I64);
 SAME(HOST_OUT_OF_MEMORY, GGML_STATUS_ALLOC_FAILED);
 SAME(HOST_FAILED, GGML_STATUS_FAILED);
 SAME(HOST_DEVICE_GPU, GGML_BACKEND_DEVICE_TYPE_GPU);
+SAME(HOST_DEVICE_IGPU, GGML_BACKEND_DEVICE_TYPE_IGPU);
 SAME(HOST_DEVICE_ACCEL, GGML_BACKEND_DEVICE_TYPE_ACCEL);
 SAME(ROPE_MODE_HALVES, GGML_ROPE_TYPE_NEOX);
 _Static_assert(sizeof(host_pool_params) >= sizeof(struct ggml_threadpool_params), "the pool's parameters need room");
@@ -42,38 +48,70 @@ FIELD(host_graph, ggml_cgraph, uid);
 SAME_SIZE(host_custom_params, ggml_custom_op_params);
 FIELD(host_custom_params, ggml_custom_op_params, userdata);
 
-SAME_SIZE(host_buffer_type, ggml_backend_buffer_type);
-SLOT(host_buffer_type, ggml_backend_buffer_type, alloc_buffer);
-SLOT(host_buffer_type, ggml_backend_buffer_type, alloc_buffer_n);
-SLOT(host_buffer_type, ggml_backend_buffer_type, get_alignment);
-SLOT(host_buffer_type, ggml_backend_buffer_type, get_alloc_size_n);
-SLOT(host_buffer_type, ggml_backend_buffer_type, is_host);
+SAME_SIZE(host_context_params, ggml_init_params);
+FIELD(host_context_params, ggml_init_params, no_alloc);
 
-SAME_SIZE(host_buffer, ggml_backend_buffer);
-FIELD(host_buffer, ggml_backend_buffer, buft);
-FIELD(host_buffer, ggml_backend_buffer, usage);
+#if LAYOUT == 0
+typedef host_older_type_table type_table;
+#else
+typedef host_type_table type_table;
+FIELD(type_table, ggml_backend_buffer_type_i, get_alloc_size_n);
+#endif
+SAME(sizeof(type_table), offsetof(struct ggml_backend_buffer_type, device));
+_Static_assert(sizeof(host_buffer_type) >= sizeof(struct ggml_backend_buffer_type), "a buffer type needs room");
+FIELD(type_table, ggml_backend_buffer_type_i, alloc_buffer);
+FIELD(type_table, ggml_backend_buffer_type_i, get_alignment);
+FIELD(type_table, ggml_backend_buffer_type_i, get_max_size);
+FIELD(type_table, ggml_backend_buffer_type_i, get_alloc_size);
+FIELD(type_table, ggml_backend_buffer_type_i, is_host);
+
+#if LAYOUT == 2
+SAME_SIZE(host_buffer_table, ggml_backend_buffer_i);
+FIELD(host_buffer_table, ggml_backend_buffer_i, set_tensor_n);
+FIELD(host_buffer_table, ggml_backend_buffer_i, get_tensor_n);
+#else
+SAME_SIZE(host_older_buffer_table, ggml_backend_buffer_i);
+#endif
 FIELD(host_buffer_table, ggml_backend_buffer_i, init_tensor);
+FIELD(host_buffer_table, ggml_backend_buffer_i, memset_tensor);
 FIELD(host_buffer_table, ggml_backend_buffer_i, set_tensor);
 FIELD(host_buffer_table, ggml_backend_buffer_i, get_tensor);
 FIELD(host_buffer_table, ggml_backend_buffer_i, cpy_tensor);
 FIELD(host_buffer_table, ggml_backend_buffer_i, clear);
-FIELD(host_buffer_table, ggml_backend_buffer_i, set_tensor_n);
-FIELD(host_buffer_table, ggml_backend_buffer_i, get_tensor_n);
+SAME(sizeof(struct ggml_backend_buffer_i) + offsetof(host_buffer_fields, context), offsetof(struct ggml_backend_buffer, context));
+
+SAME_SIZE(host_event, ggml_backend_event);
+FIELD(host_event, ggml_backend_event, context);
 
 SAME_SIZE(host_backend, ggml_backend);
 SLOT(host_backend, ggml_backend, free);
+SLOT(host_backend, ggml_backend, set_tensor_async);
+SLOT(host_backend, ggml_backend, get_tensor_async);
+SLOT(host_backend, ggml_backend, cpy_tensor_async);
+SLOT(host_backend, ggml_backend, synchronize);
 SLOT(host_backend, ggml_backend, graph_compute);
+SLOT(host_backend, ggml_backend, event_record);
+SLOT(host_backend, ggml_backend, event_wait);
+SLOT(host_backend, ggml_backend, graph_optimize);
 
 SAME_SIZE(host_device_properties, ggml_backend_dev_props);
 FIELD(host_device_properties, ggml_backend_dev_props, type);
+FIELD(host_device_properties, ggml_backend_dev_props, device_id);
+FIELD(host_device_properties, ggml_backend_dev_props, caps.events);
+#if LAYOUT > 0
 FIELD(host_device_properties, ggml_backend_dev_props, caps.mmap_support);
+#endif
 
 SAME_SIZE(host_device, ggml_backend_device);
 SLOT(host_device, ggml_backend_device, get_props);
 SLOT(host_device, ggml_backend_device, init_backend);
 SLOT(host_device, ggml_backend_device, get_buffer_type);
+SLOT(host_device, ggml_backend_device, get_host_buffer_type);
+SLOT(host_device, ggml_backend_device, buffer_from_host_ptr);
 SLOT(host_device, ggml_backend_device, supports_op);
 SLOT(host_device, ggml_backend_device, supports_buft);
+SLOT(host_device, ggml_backend_device, offload_op);
+SLOT(host_device, ggml_backend_device, event_new);
 
 SAME_SIZE(host_registry, ggml_backend_reg);
 SLOT(host_registry, ggml_backend_reg, get_device);

@@ -27,6 +27,7 @@ const char bench_help[] =
     "    --threads     all processors by default\n"
     "\n"
     "With a model, runs llama-bench with stock f16 and with each type, at depths 0 and 4096 by default.\n"
+    "Beside a GPU it also prints what each layer's hand-over takes in decode.\n"
     "--peer names the llama-bench of another build, such as ik_llama.cpp's. --plot draws speed against depth as SVG.\n"
     "\n"
     "    turboquant bench --head 64,128 --batch 1,128 --depth 8192\n";
@@ -67,7 +68,7 @@ static bench_case read_case(const char *const values[DIMENSIONS]) {
                quoted(values[TYPES]));
     }
     if (!tq_engine_resolve(shape.engine)) {
-        refuse("the engine %s cannot run here; use cpu or all", quoted(shape.engine));
+        refuse("the engine %s cannot run here (%s); use cpu or all", quoted(shape.engine), tq_engine_problem(shape.engine));
     }
     return shape;
 }
@@ -207,8 +208,9 @@ static void check_request(const request *asked) {
 int command_bench(list arguments) {
     request asked = read_request(arguments);
     check_request(&asked);
+    const char *forced = getenv(ENGINE_VARIABLE);
     const char *const defaults[DIMENSIONS] = {"turbo3",
-                                              tq_engine_resolve(getenv(ENGINE_VARIABLE)),
+ forced && *forced && strcmp(forced, "cpu") != 0 ? forced : tq_engine_name(0),
                                               "128",
                                               "8",
                                               "4",

@@ -14,6 +14,20 @@ typedef struct {
     bool is_peer;
 } contender;
 
+enum { LAYERS, WAITS, READS, WRITES, BYTES, COUNTS };
+
+// For one layer and one token.
+typedef struct {
+    const char *name; // NULL with no hand-over
+    double counts[COUNTS];
+} route_cost;
+
+typedef struct {
+    double prefill; // tokens per second, or 0 if that cannot be timed
+    double decode;
+    route_cost route;
+} speeds;
+
 static double last_number_after(const char *output, const char *label) {
     double number = 0;
     for (const char *place = output; (place = strstr(place, label)); place++) {
@@ -29,28 +43,42 @@ static char *run_bench(const model_bench *request, const contender *who, list te
          "3");
     push_each(&command, (const char *const *)test.items);
     push_each(&command, (const char *const *)request->passed_on.items);
-    const captured run = capture(command, (capture_options){.with_errors = true});
+    const captured run = capture(command, (capture_options){split(COUNT_VARIABLE "=1", ' '), .with_errors = true});
     if (run.status != 0 || !strstr(run.output, "\"avg_ts\":")) {
         fail("%s failed:%s", who->name, last_lines(run.output));
     }
     return run.output;
 }
 
-// Tokens per second in prefill and in decode. ik_llama.cpp has no -d; its -gp times decode after a prompt.
-static void time_depth(const model_bench *request, const contender *who, const char *depth, double speeds[2]) {
+// Each device prints a line when a context ends.
+static route_cost route_cost_in(const char *output) {
+    route_cost cost = {0};
+    for (const char *line = output; (line = strstr(line, COUNT_LINE " ")); line++) {
+        const list words = split(trimmed(line, strcspn(line, "\n")), ' ');
+        for (int i = 0; i < COUNTS && words.count > 1 + COUNTS; i++) {
+            cost.name = words.items[1];
+            cost.counts[i] += strtod(words.items[2 + i], NULL);
+        }
+    }
+    for (int i = WAITS; cost.name && i < COUNTS; i++) {
+        cost.counts[i] /= cost.counts[LAYERS];
+    }
+    return cost;
+}
+
+// ik_llama.cpp has no -d; its -gp times decode after a prompt.
+static speeds time_depth(const model_bench *request, const contender *who, const char *depth) {
     list help = {0};
     list test = {0};
     PUSH(&help, who->command.items[0], "--help");
     if (who->is_peer && !strstr(capture(help, (capture_options){.with_errors = true}).output, "--n-depth")) {
         PUSH(&test, "-p", "0", "-n", "0", "-gp", format("%s,%d", depth, GENERATED_TOKENS));
-        speeds[0] = 0;
-        speeds[1] = last_number_after(run_bench(request, who, test), "\"avg_ts\":");
-        return;
+        return (speeds){.decode = last_number_after(run_bench(request, who, test), "\"avg_ts\":")};
     }
     PUSH(&test, "-p", format("%d", PROMPT_TOKENS), "-n", format("%d", GENERATED_TOKENS), "-d", depth);
     const char *output = run_bench(request, who, test);
-    speeds[0] = strtod(strstr(output, "\"avg_ts\":") + strlen("\"avg_ts\":"), NULL);
-    speeds[1] = last_number_after(output, "\"avg_ts\":");
+    return (speeds){strtod(strstr(output, "\"avg_ts\":") + strlen("\"avg_ts\":"), NULL), last_number_after(output, "\"avg_ts\":"),
+                    route_cost_in(output)};
 }
 
 static int list_contenders(const model_bench *request, contender *all) {
@@ -71,9 +99,34 @@ static int list_contenders(const model_bench *request, contender *all) {
     return count;
 }
 
+static void print_speeds(const char *name, int depth, speeds found, speeds stock, const char *json_separator) {
+    const double *counts = found.route.counts;
+    if (!json_separator) {
+        printf("%-18s %8d %22s %12.2f %9.2f\n", name, depth,
+               found.prefill > 0 ? format("%12.2f %9.2f", found.prefill, found.prefill / stock.prefill) : "", found.decode,
+               found.decode / stock.decode);
+        return;
+    }
+    printf("%s\n  {\"cache\": \"%s\", \"depth\": %d, \"prefill_tokens_per_second\": %s, \"decode_tokens_per_second\": %.3f",
+           json_separator, name, depth, found.prefill > 0 ? format("%.3f", found.prefill) : "null", found.decode);
+    if (found.route.name) {
+        printf(", \"route\": \"%s\", \"waits_per_layer\": %.3f, \"reads_per_layer\": %.3f, \"writes_per_layer\": %.3f, "
+               "\"bytes_per_layer\": %.0f",
+               found.route.name, counts[WAITS], counts[READS], counts[WRITES], counts[BYTES]);
+    }
+    printf("}");
+}
+
+static const char *route_row(const char *name, int depth, speeds found, speeds stock, int layers) {
+    const double *counts = found.route.counts;
+    return format("%-18s %8d %7s %6.2f %6.2f %6.2f %8.1f %10.1f %10.1f", name, depth, found.route.name, counts[WAITS],
+                  counts[READS], counts[WRITES], counts[BYTES] / 1024, 1e6 / found.decode / layers, 1e6 / stock.decode / layers);
+}
+
 void time_model(const model_bench *request, plot *figure) {
     contender *all = allocate((size_t)request->types.count + 4, sizeof *all);
     const int count = list_contenders(request, all);
+    list route_rows = {0};
     *figure = (plot){
         .title = name_of(request->model), .x_label = "tokens in the cache", .y_label = "decoded tokens per second"};
     if (!request->json) {
@@ -81,24 +134,21 @@ void time_model(const model_bench *request, plot *figure) {
     }
     for (int depth = 0; depth < request->depths.count; depth++) {
         const int cells = parse_number("--depth", request->depths.items[depth], 0, TQ_MAX_CELLS);
-        double stock[2] = {0};
+        speeds stock = {0};
         for (int i = 0; i < count; i++) {
-            double speeds[2];
-            time_depth(request, &all[i], request->depths.items[depth], speeds);
-            memcpy(stock, i == 0 ? speeds : (double[2]){stock[0], stock[1]}, sizeof stock);
-            if (request->json) {
-                printf("%s\n  {\"cache\": \"%s\", \"depth\": %d, \"prefill_tokens_per_second\": %s, "
-                       "\"decode_tokens_per_second\": %.3f}",
-                       depth + i ? "," : "[", all[i].name, cells, speeds[0] > 0 ? format("%.3f", speeds[0]) : "null",
-                       speeds[1]);
-            } else {
-                printf("%-18s %8d %22s %12.2f %9.2f\n", all[i].name, cells,
-                       speeds[0] > 0 ? format("%12.2f %9.2f", speeds[0], speeds[0] / stock[0]) : "", speeds[1],
-                       speeds[1] / stock[1]);
-            }
+            const speeds found = time_depth(request, &all[i], request->depths.items[depth]);
+            stock = i == 0 ? found : stock;
+            print_speeds(all[i].name, cells, found, stock, !request->json ? NULL : depth + i ? "," : "[");
             fflush(stdout);
-            plot_add(figure, (plot_point){all[i].name, NULL, cells, speeds[1]});
+            plot_add(figure, (plot_point){all[i].name, NULL, cells, found.decode});
+            PUSH(&route_rows, found.route.name ? route_row(all[i].name, cells, found, stock, count_layers(request->model)) : NULL);
         }
     }
-    fputs(request->json ? "\n]\n" : "", stdout);
+    if (request->json) {
+        printf("\n]\n");
+    } else if (route_rows.count > 0) {
+        printf("\nFor each layer in decode. The times are of the whole layer; stock waits once for each token.\n\n"
+               "%-18s %8s %7s %6s %6s %6s %8s %10s %10s\n%s\n",
+               "cache", "depth", "route", "waits", "reads", "writes", "KiB", "us", "stock us", join(route_rows, "\n"));
+    }
 }

@@ -57,13 +57,21 @@ char *cache_path(const char *name) {
                          : format("%s" OS_CACHE_IN_HOME "/turboquant/%s", home ? home : "", name);
 }
 
-void make_folders(const char *path) {
+const char *try_make_folders(const char *path) {
     for (size_t length = 1; length <= strlen(path); length++) {
         const char *folder = strchr(OS_FOLDER_SEPARATORS, path[length]) ? format("%.*s", (int)length, path) : NULL;
         os_file_status status;
         if (folder && !os_status(format("%s/", folder), &status) && !os_make_folder(folder) && errno != EEXIST) {
-            fail("cannot make the folder %s: %s", quoted(folder), strerror(errno));
+            return folder;
         }
+    }
+    return NULL;
+}
+
+void make_folders(const char *path) {
+    const char *failed = try_make_folders(path);
+    if (failed) {
+        fail("cannot make the folder %s: %s", quoted(failed), strerror(errno));
     }
 }
 

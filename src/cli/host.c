@@ -1,5 +1,6 @@
 #include "cli/host.h"
 
+#include "gpu/gpu.h"
 #include "settings/settings.h"
 
 #include <stdlib.h>
@@ -7,64 +8,61 @@
 
 enum { SHOWN_LINES = 6 };
 
-char *find_program(const char *name) {
-    const bool is_path = strchr(name, '/');
-    char *const candidates[] = {
-        is_path ? format("%s", name) : search_path(name),
-        is_path ? NULL : format("%s/host/bin/%s", folder_of(folder_of(own_path())), name),
-        is_path ? NULL : cache_path(format("%s/build/bin/%s", TQ_HOST_FOLDER, name)),
-    };
-    for (size_t i = 0; i < sizeof candidates / sizeof *candidates; i++) {
-        if (candidates[i] && is_executable(candidates[i])) {
-            return candidates[i];
-        }
-    }
-    note(is_path
-             ? "%s is not a program that can be run; give the path of one of llama.cpp's"
-             : "%s is neither a subcommand nor a program on PATH; give its path, or build llama.cpp with `make host`",
-         quoted(name));
-    exit(EXIT_NOT_FOUND);
+char *host_folder(const char *backend) {
+    return cache_path(strcmp(backend, "cpu") == 0 ? TQ_HOST_FOLDER : format(TQ_HOST_FOLDER "-%s", backend));
 }
 
-void load_plugin_with(list devices) {
-    const char *plugin = format("%s/lib/libturboquant-plugin.so", folder_of(folder_of(own_path())));
-    const char *displaced = getenv("GGML_BACKEND_PATH");
-    if (!try_map_file(plugin).data) {
-        fail("the plug-in %s is missing; run `make`", quoted(plugin));
+char *try_find_program(const char *name) {
+    const char *file = os_can_run(name) ? name : format("%s" OS_PROGRAM_ENDING, name);
+    if (name_of(name) != name) {
+        return is_executable(file) ? format("%s", file) : NULL;
     }
-    if (displaced && *displaced && strcmp(name_of(displaced), name_of(plugin)) != 0) {
+    char *found = search_path(file);
+    const list backends = split(HOST_BACKENDS, ' ');
+    for (int i = 0; !found && i < backends.count; i++) {
+        char *built = format("%s/build/bin/%s", host_folder(backends.items[i]), file);
+        found = is_executable(built) ? built : NULL;
+    }
+    return found;
+}
+
+char *find_program(const char *name) {
+    char *found = try_find_program(name);
+    if (!found) {
+        note(name_of(name) != name ? "%s is not a program that can be run; give the path of one of llama.cpp's"
+                                   : "%s is neither a subcommand nor a program on PATH; give its path, or build llama.cpp with `turboquant host`",
+             quoted(name));
+        exit(EXIT_NOT_FOUND);
+    }
+    return found;
+}
+
+bool is_rpc_server(const char *program) {
+    return strstr(name_of(program), "rpc-server");
+}
+
+bool is_bench(const char *program) {
+    return strncmp(name_of(program), "llama-bench", strlen("llama-bench")) == 0;
+}
+
+const char *plugin_path(void) {
+    return own_file("../lib/turboquant/" TQ_PLUGIN_FILE);
+}
+
+void load_plugin_with(list pairs) {
+    const char *displaced = getenv("GGML_BACKEND_PATH");
+    if (displaced && *displaced && strcmp(name_of(displaced), TQ_PLUGIN_FILE) != 0) {
         set_variable(DISPLACED_BACKEND_VARIABLE, displaced);
     }
-    set_variable("GGML_BACKEND_PATH", plugin);
-    set_variable(DEVICES_VARIABLE, join(devices, ","));
+    set_variable("GGML_BACKEND_PATH", plugin_path());
+    set_variable(DEVICES_VARIABLE, pairs.count ? join(pairs, ",") : NULL);
+    // The engines can do without this folder, as in a read-only home.
+    const char *kernels = getenv(TQ_KERNEL_CACHE_VARIABLE) ? getenv(TQ_KERNEL_CACHE_VARIABLE) : cache_path("kernels");
+    set_variable(TQ_KERNEL_CACHE_VARIABLE, try_make_folders(kernels) ? NULL : format("%s", kernels));
 }
 
 char *last_lines(const char *output) {
     const list lines = split(trimmed(output, strlen(output)), '\n');
     const int skipped = lines.count > SHOWN_LINES ? lines.count - SHOWN_LINES : 0;
     return format("\n    %s", join((list){lines.items + skipped, lines.count - skipped}, "\n    "));
-}
-
-list check_plugin_loads(const char *program, const char *ours) {
-    list command = {0};
-    PUSH(&command, program, "--list-devices");
-    const captured listing = capture(command, (capture_options){.with_errors = true});
-    const char *start = strstr(listing.output, "Available devices:");
-    const list lines = split(start ? start : "", '\n');
-    list stock = {0};
-    bool loaded = false;
-    for (int i = 1; i < lines.count; i++) {
-        const char *colon = strstr(lines.items[i], ": ");
-        const char *name = colon ? trimmed(lines.items[i], (size_t)(colon - lines.items[i])) : "";
-        loaded |= strcmp(name, ours) == 0;
-        if (colon && strstr(colon, " MiB free)") && !strstr(colon, "TurboQuant") && strcmp(name, "BLAS") != 0) {
-            push(&stock, name);
-        }
-    }
-    if (!loaded) {
-        fail("%s cannot load the plug-in, which needs llama.cpp v1.0.0 built with shared libraries. Build that with "
-             "`make host`, or use a stock cache (-ctk q8_0 -ctv q8_0). Asked for its devices, it said:%s",
-             quoted(program), last_lines(listing.output));
-    }
-    return stock;
 }

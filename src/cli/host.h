@@ -4,14 +4,21 @@
 #include "cli/model.h"
 #include "cli/processes.h"
 
-// A path is used as it is. A name is looked up on PATH, then in the host that `make host` builds.
+// The backends that `turboquant host` can build for, in the order in which their builds are looked for.
+#define HOST_BACKENDS "cuda hip vulkan cpu"
+
+char *host_folder(const char *backend);
+
+// A path is used as it is. A name is looked up on PATH, then in the hosts that we build. NULL if there is none.
+char *try_find_program(const char *name);
 char *find_program(const char *name);
 
-// Sets the variables by which llama.cpp loads the plug-in with these devices.
-void load_plugin_with(list devices);
+bool is_rpc_server(const char *program);
+bool is_bench(const char *program);
+const char *plugin_path(void);
 
-// Asks the program for its devices, and stops with the cause unless `ours` is among them. Returns the stock ones.
-list check_plugin_loads(const char *program, const char *ours);
+// Sets the variables by which llama.cpp loads the plug-in with the devices of these pairs.
+void load_plugin_with(list pairs);
 
 // The last few lines of a program's output, indented, for an error message.
 char *last_lines(const char *output);

@@ -1,7 +1,8 @@
 #include "cli/hosted.h"
 
+#include "cli/probe.h"
 #include "cli/rewrite.h"
-#include "cli/files.h"
+#include "cli/processes.h"
 #include "codec/numbers.h"
 #include "settings/settings.h"
 #include "weights/matrix.h"
@@ -10,12 +11,6 @@
 #include <stdlib.h>
 
 enum { LONGEST_STEM = 200 };
-
-static const char *host_program;
-
-void host_models_for(const char *program) {
-    host_program = program;
-}
 
 static bool can_carry(const model_tensor *tensor) {
     const gguf_tensor *header = tensor->header;
@@ -77,7 +72,8 @@ const char *hosted_path(const char *path) {
     if (!OS_HAS_PRIVATE_PATHS) {
         refuse("TQ weights run on Linux only; `turboquant convert` makes a file of %s that runs here", quoted(path));
     }
-    load_tensor_types(host_program);
+    set_variable(WEIGHTS_VARIABLE, "1");
+    load_tensor_types(launched_program());
     const model source = open_model(path);
     const bool header_only = getenv(SURVEY_VARIABLE) != NULL;
     uint64_t stamp = TQ_MATRIX_LAYOUT;

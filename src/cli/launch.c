@@ -4,16 +4,20 @@
 #include "cli/hosted.h"
 #include "cli/plan.h"
 #include "cli/presets.h"
+#include "cli/probe.h"
 
 #include <string.h>
 
-static void give_notes(const char *program, const options *asked, list devices) {
+static void give_notes(const char *program, const options *asked, list pairs) {
     const char *fit = asked->values[OPTION_FIT];
     if (!is_off(fit) && (fit || !asked->values[OPTION_CONTEXT])) {
         note("--fit is off, since it would miscount what we hold; `turboquant size` finds the -c that fits");
     }
-    if (any_packs(devices) && strstr(name_of(program), "server") && !asked->values[OPTION_CACHE_RAM]) {
+    if (any_packs(pairs) && strstr(name_of(program), "server") && !asked->values[OPTION_CACHE_RAM]) {
         note("the server also keeps idle prompts in RAM as f16, up to 8192 MiB; --cache-ram sets that limit");
+    }
+    if (any_packs(pairs) && asked->values[OPTION_RPC]) {
+        note("only local layers are packed here; a server packs its own if it was started as `turboquant ggml-rpc-server`");
     }
 }
 
@@ -29,20 +33,13 @@ static void replace_model(list command, const options *flags, const options *env
 }
 
 static bool only_asks_for_help(list arguments) {
-    return arguments.count == 1 && is_one_of(arguments.items[0], "-h --help --usage --version");
+    return arguments.count == 1 && is_one_of(arguments.items[0], "-h --help --usage --version --list-devices");
 }
 
-int launch(const char *program, list arguments) {
+list prepare_launch(const char *program, list arguments) {
     list command = {0};
     push(&command, program);
-    if (only_asks_for_help(arguments)) {
-        push(&command, arguments.items[0]);
-        replace_process(command);
-    }
-    host_models_for(program);
-    if (strncmp(name_of(program), "llama-bench", strlen("llama-bench")) == 0) {
-        return launch_bench(program, arguments);
-    }
+    set_launched_program(program);
     const options environment = options_from_environment();
     const options flags = options_from_arguments(arguments, &command);
     const options asked = overlay(environment, flags);
@@ -51,17 +48,15 @@ int launch(const char *program, list arguments) {
             set_variable(option_variable(which), NULL); // a turbo type there would stop even --list-devices
         }
     }
-    list devices = {0};
-    options plan = plan_options(&asked, &devices);
+    list pairs = {0};
+    options plan = plan_options(&asked, &pairs);
     if (asked.values[OPTION_PRESETS]) {
-        plan.values[OPTION_PRESETS] = translate_presets(asked.values[OPTION_PRESETS], environment, flags, &devices);
+        plan.values[OPTION_PRESETS] = translate_presets(asked.values[OPTION_PRESETS], environment, flags, &pairs);
     }
-    if (devices.count > 0) {
-        plan.values[OPTION_DEVICE] = plan.values[OPTION_DEVICE] ? plan.values[OPTION_DEVICE] : "none";
-        check_environment();
-        load_plugin_with(devices);
-        check_stock_devices(check_plugin_loads(program, devices.items[0]));
-        give_notes(program, &asked, devices);
+    if (pairs.count > 0) {
+        keep_off_our_devices(&asked, &plan);
+        load_plugin_with(pairs);
+        give_notes(program, &asked, pairs);
         replace_model(command, &flags, &environment, OPTION_MODEL);
         replace_model(command, &flags, &environment, OPTION_DRAFT_MODEL);
     }
@@ -73,5 +68,18 @@ int launch(const char *program, list arguments) {
             PUSH(&command, option_flag(which), plan.values[which]);
         }
     }
-    replace_process(command);
+    return command;
+}
+
+int launch(const char *program, list arguments) {
+    set_launched_program(program);
+    if (only_asks_for_help(arguments)) {
+        list command = {0};
+        PUSH(&command, program, arguments.items[0]);
+        replace_process(command);
+    }
+    if (is_bench(program)) {
+        return launch_bench(program, arguments);
+    }
+    replace_process((is_rpc_server(program) ? prepare_rpc_server : prepare_launch)(program, arguments));
 }

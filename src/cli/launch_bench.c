@@ -1,6 +1,6 @@
-// turboquant llama-bench ARGS...: llama-bench takes lists and reads no variables. Our pairs become a list of devices.
-// It would try every stock type on every device, so stock pairs other than f16 get runs of their own, whose output is
-// joined to the first.
+// turboquant llama-bench ARGS...: llama-bench takes lists and reads no variables. Each combination of cache and placement
+// is planned as a launch would be. Those that one llama-bench cannot tell apart get runs of their own, whose output is
+// joined.
 #include "cli/commands.h"
 #include "cli/host.h"
 #include "cli/hosted.h"
@@ -9,15 +9,35 @@
 
 #include <string.h>
 
+enum { MOST_COMBINATIONS = 10000 };
+
+// The lists that we combine. The last changes fastest.
+static const option varied[] = {OPTION_MODEL,      OPTION_DEVICE,       OPTION_LAYERS, OPTION_SPLIT_MODE,
+                                OPTION_MAIN_GPU, OPTION_TENSOR_SPLIT, OPTION_KEYS,   OPTION_VALUES};
+
+enum { VARIED = sizeof varied / sizeof *varied };
+
 typedef struct {
     list values[OPTION_COUNT];
     list rest;
     const char *output_format;
-    const char *stock_device; // for runs with a stock cache
 } bench_arguments;
 
+typedef struct {
+    options *items; // each value may be a list
+    int count;
+} run_list;
+
+static bool is_varied(option which) {
+    int i = 0;
+    while (i < VARIED && varied[i] != which) {
+        i++;
+    }
+    return i < VARIED;
+}
+
 static bench_arguments read_arguments(list arguments) {
-    bench_arguments read = {.output_format = "md", .stock_device = "none"};
+    bench_arguments read = {.output_format = "md"};
     for (int i = 0; i < arguments.count; i++) {
         const char *flag = arguments.items[i];
         const option which = option_for_flag(flag);
@@ -28,111 +48,130 @@ static bench_arguments read_arguments(list arguments) {
         } else if (value) {
             read.output_format = value;
         }
-        if (which == OPTION_MODEL) {
-            const list models = split(value, ',');
-            for (int k = 0; k < models.count; k++) {
-                read.stock_device = has_tq_weights(models.items[k]) ? WEIGHTS_DEVICE : read.stock_device;
-                models.items[k] = (char *)hosted_path(models.items[k]);
-            }
-            value = join(models, ",");
-        }
-        if (which != OPTION_KEYS && which != OPTION_VALUES) {
+        if (!is_varied(which)) {
             PUSH(&read.rest, flag, value);
         }
     }
     return read;
 }
 
-// Each value of each list must suit our devices.
-static void check_lists(const bench_arguments *read, list ours) {
-    const char *type = any_packs(ours) ? "turbo4" : "f16";
-    const list models = read->values[OPTION_MODEL];
-    for (option which = OPTION_DEVICE; which < OPTION_MODEL; which++) {
-        for (int i = 0; i < read->values[which].count * (models.count ? models.count : 1); i++) {
-            const char *value = read->values[which].items[i % read->values[which].count];
-            options asked = {
-                .values = {[OPTION_KEYS] = type,
-                           [OPTION_MODEL] = models.count ? models.items[i / read->values[which].count] : NULL}};
-            list devices = {0};
+static const char *replaced(const char *text, char from, const char *to) {
+    return text ? join(split(text, from), to) : NULL;
+}
+
+static options combination(const bench_arguments *read, options asked, int number) {
+    for (int i = VARIED - 1; i >= 0; i--) {
+        const list values = read->values[varied[i]];
+        asked.values[varied[i]] = values.count ? values.items[number % values.count] : asked.values[varied[i]];
+        number /= values.count ? values.count : 1;
+    }
+    const char *device = asked.values[OPTION_DEVICE];
+    asked.values[OPTION_DEVICE] = device && strcmp(device, "auto") != 0 ? replaced(device, '/', ",") : NULL;
+    asked.values[OPTION_TENSOR_SPLIT] = replaced(asked.values[OPTION_TENSOR_SPLIT], ';', ",");
+    return asked;
+}
+
+// Each value of the lists that pass through must suit our devices.
+static void check_other_lists(const bench_arguments *read, list pairs) {
+    for (option which = 0; which < OPTION_COUNT; which++) {
+        for (int i = 0; !is_varied(which) && i < read->values[which].count; i++) {
+            const char *value = read->values[which].items[i];
+            options asked = {0};
             asked.values[which] = which != OPTION_OFFLOAD ? value : is_off(value) ? "on" : "off";
-            plan_options(&asked, &devices);
+            check_supported(&asked, any_packs(pairs));
         }
+    }
+    if (index_of(read->rest, "-fitt") >= 0 || index_of(read->rest, "--fit-target") >= 0) {
+        refuse("--fit-target would count the cache as f16 and could leave layers uncompressed; drop it");
     }
 }
 
-static list run_with(const char *program, const bench_arguments *read, cache_choice choice, const char *devices) {
-    list command = {0};
-    push(&command, program);
-    push_each(&command, (const char *const *)read->rest.items);
-    PUSH(&command, "-ctk", choice.stock[TQ_KEYS], "-ctv", choice.stock[TQ_VALUES], devices ? "-dev" : NULL, devices);
-    if (devices && read->values[OPTION_FLASH].count == 0) {
-        PUSH(&command, "-fa", "on");
+static bool is_same(const char *a, const char *b) {
+    return a && b ? strcmp(a, b) == 0 : a == b;
+}
+
+// Joins the runs that differ in this option alone, and makes it a list.
+static void join_runs(run_list *runs, option listed) {
+    int kept = 0;
+    for (int i = 0; i < runs->count; i++) {
+        const char *value = runs->items[i].values[listed];
+        int place = 0;
+        for (bool same = false; place < kept && !same; place += !same) {
+            same = !value == !runs->items[place].values[listed];
+            for (int k = 0; k < VARIED; k++) {
+                same &= varied[k] == listed || is_same(runs->items[i].values[varied[k]], runs->items[place].values[varied[k]]);
+            }
+        }
+        const char **joined = &runs->items[place].values[listed];
+        if (place == kept) {
+            runs->items[kept++] = runs->items[i];
+        } else if (value && index_of(split(*joined, ','), value) < 0) {
+            *joined = format("%s,%s", *joined, value);
+        }
     }
-    return command;
+    runs->count = kept;
+}
+
+static run_list plan_runs(const bench_arguments *read, list *pairs) {
+    const options environment = options_from_environment();
+    options base = {.values = {[OPTION_KEYS] = environment.values[OPTION_KEYS], [OPTION_VALUES] = environment.values[OPTION_VALUES]}};
+    base.values[OPTION_RPC] = read->values[OPTION_RPC].count ? join(read->values[OPTION_RPC], ",") : NULL;
+    run_list runs = {.count = 1};
+    for (int i = 0; i < VARIED; i++) {
+        runs.count *= read->values[varied[i]].count ? read->values[varied[i]].count : 1;
+        if (runs.count > MOST_COMBINATIONS) {
+            refuse("these lists make more than %d combinations", MOST_COMBINATIONS);
+        }
+    }
+    runs.items = allocate((size_t)runs.count, sizeof *runs.items);
+    for (int i = 0; i < runs.count; i++) {
+        const options asked = combination(read, base, i);
+        runs.items[i] = plan_options(&asked, pairs);
+    }
+    for (int i = 0; i < runs.count; i++) {
+        const options asked = combination(read, base, i);
+        const char **values = runs.items[i].values;
+        if (pairs->count > 0) {
+            keep_off_our_devices(&asked, &runs.items[i]);
+            const bool is_moot = !values[OPTION_LAYERS] || is_same(values[OPTION_DEVICE], "none");
+            values[OPTION_LAYERS] = is_moot ? "999" : values[OPTION_LAYERS]; // so that stock shares a run with ours
+        }
+        values[OPTION_MODEL] = values[OPTION_MODEL] ? hosted_path(values[OPTION_MODEL]) : NULL;
+        values[OPTION_DEVICE] = replaced(values[OPTION_DEVICE], ',', "/");
+        values[OPTION_TENSOR_SPLIT] = replaced(values[OPTION_TENSOR_SPLIT], ',', "/");
+    }
+    // With nothing of ours to run, the lists come together again as they were given.
+    for (int i = VARIED - 1; i >= 0; i--) {
+        if (pairs->count == 0 || varied[i] == OPTION_DEVICE || varied[i] == OPTION_MODEL) {
+            join_runs(&runs, varied[i]);
+        }
+    }
+    return runs;
 }
 
 int launch_bench(const char *program, list arguments) {
     const bench_arguments read = read_arguments(arguments);
-    const list keys = read.values[OPTION_KEYS];
-    const list values = read.values[OPTION_VALUES];
-    const int value_count = values.count ? values.count : 1;
-    const int pair_count = (keys.count ? keys.count : 1) * value_count;
-    const options environment = options_from_environment();
-    cache_choice *stock_pairs = allocate((size_t)pair_count, sizeof *stock_pairs);
-    int stock_count = 0;
-    list ours = {0};
-    PUSH(&ours, strcmp(read.stock_device, WEIGHTS_DEVICE) == 0 ? WEIGHTS_DEVICE : NULL);
-    list devices = {0};
-    for (int i = 0; i < pair_count; i++) {
-        const cache_choice choice =
-            choose_cache(keys.count ? keys.items[i / value_count] : environment.values[OPTION_KEYS],
-                         values.count ? values.items[i % value_count] : environment.values[OPTION_VALUES]);
-        const char *device = choice.packed ? choice.device : read.stock_device;
-        if (strcmp(choice.stock[TQ_KEYS], "f16") != 0 || strcmp(choice.stock[TQ_VALUES], "f16") != 0) {
-            stock_pairs[stock_count++] = choice;
-        } else if (index_of(devices, device) < 0) {
-            push(&devices, device);
-            PUSH(&ours, choice.packed ? device : NULL);
-        }
-    }
-    if (ours.count == 0) {
-        list command = {0};
-        push(&command, program);
-        push_each(&command, (const char *const *)read.rest.items);
-        PUSH(&command, "-ctk",
-             keys.count ? lower_case(join(keys, ","))
-                        : choose_cache(environment.values[OPTION_KEYS], "f16").stock[TQ_KEYS]);
-        PUSH(&command, "-ctv",
-             values.count ? lower_case(join(values, ","))
-                          : choose_cache("f16", environment.values[OPTION_VALUES]).stock[TQ_VALUES]);
-        replace_process(command);
-    }
-    check_environment();
-    check_lists(&read, ours);
-    if (index_of(arguments, "-fitt") >= 0 || index_of(arguments, "--fit-target") >= 0) {
-        refuse("--fit-target would count the cache as f16 and could leave layers uncompressed; drop it");
-    }
-    if (read.values[OPTION_DEVICE].count > 0) {
-        refuse("-dev would time TQ weights on a device that cannot read them; drop it");
-    }
-    load_plugin_with(ours);
-    check_stock_devices(check_plugin_loads(program, ours.items[0]));
-
-    list *runs = allocate((size_t)stock_count + 1, sizeof *runs);
-    int run_count = 0;
-    if (devices.count > 0) {
-        runs[run_count++] = run_with(program, &read, choose_cache("f16", "f16"), join(devices, ","));
-    }
-    for (int i = 0; i < stock_count; i++) {
-        runs[run_count++] = run_with(program, &read, stock_pairs[i], read.stock_device);
-    }
-    if (run_count == 1) {
-        replace_process(runs[0]);
+    list pairs = {0};
+    const run_list runs = plan_runs(&read, &pairs);
+    if (pairs.count > 0) {
+        check_other_lists(&read, pairs);
+        load_plugin_with(pairs);
     }
     list outputs = {0};
     int status = 0;
-    for (int i = 0; i < run_count && status == 0; i++) {
-        const captured run = capture(runs[i], (capture_options){0});
+    for (int i = 0; i < runs.count && status == 0; i++) {
+        list command = {0};
+        push(&command, program);
+        push_each(&command, (const char *const *)read.rest.items);
+        for (int k = 0; k < VARIED; k++) {
+            const char *value = runs.items[i].values[varied[k]];
+            PUSH(&command, value ? option_flag(varied[k]) : NULL, value);
+        }
+        PUSH(&command, pairs.count > 0 && read.values[OPTION_FLASH].count == 0 ? "-fa" : NULL, "1");
+        if (runs.count == 1) {
+            replace_process(command);
+        }
+        const captured run = capture(command, (capture_options){0});
         push(&outputs, run.output);
         status = run.status;
     }

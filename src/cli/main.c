@@ -16,6 +16,9 @@ static const struct {
     {"bench", command_bench, bench_help, "time the kernels, or a model with and without a packed cache"},
     {"quantize", command_quantize, quantize_help, "write a model with TQ3_1S or TQ4_1S weights"},
     {"convert", command_convert, convert_help, "turn such a model into one that any llama.cpp runs"},
+    {"doctor", command_doctor, doctor_help, "check a llama.cpp and its devices, and say how to fix what is wrong"},
+    {"env", command_env, env_help, "print the settings for a llama.cpp that something else starts"},
+    {"host", command_host, host_help, "build the pinned llama.cpp, if you have none"},
 };
 
 enum { COMMANDS = sizeof commands / sizeof *commands };
@@ -42,7 +45,7 @@ static void print_help(FILE *to) {
           "    --help, --version\n"
           "\n"
           "Environment:\n"
-          "    TURBOQUANT_ENGINE     cpu (the fastest level), avx512, avx512vnni, avxvnni, avx2, neon or scalar\n"
+          "    TURBOQUANT_ENGINE     cuda, hip, opencl, cpu (the fastest level), or a level such as avx2\n"
           "    TURBO_LAYER_ADAPTIVE  more bits for some layers: mode 1, 2, 5, 6 or 7\n"
           "    TURBO_SPARSE_V        0 reads every value, even those of negligible weight\n",
           to);

@@ -10,15 +10,19 @@ static list cells_of(const char *line) {
     return line[0] == '|' && pieces.count > 2 ? (list){pieces.items + 1, pieces.count - 2} : (list){0};
 }
 
-// A run shows a cache type's column only where that type is not f16.
+// A run shows a setting's column only where it is not the default. Each goes after the one that its run has before it.
 static list all_columns(list outputs) {
-    const list first = cells_of(split(outputs.items[0], '\n').items[0]);
     list columns = {0};
-    for (int i = 0; i < first.count; i++) {
-        if (strcmp(first.items[i], "dev") == 0) {
-            PUSH(&columns, "type_k", "type_v");
+    for (int run = 0; run < outputs.count; run++) {
+        const list own = cells_of(split(outputs.items[run], '\n').items[0]);
+        for (int i = 0; i < own.count; i++) {
+            if (index_of(columns, own.items[i]) < 0) {
+                const int place = i > 0 ? index_of(columns, own.items[i - 1]) + 1 : 0;
+                push(&columns, own.items[i]);
+                memmove(columns.items + place + 1, columns.items + place, (size_t)(columns.count - 1 - place) * sizeof(char *));
+                columns.items[place] = own.items[i];
+            }
         }
-        push(&columns, first.items[i]);
     }
     return columns;
 }
@@ -39,7 +43,7 @@ static void print_markdown(list outputs) {
             footer = row.count == 0 && *lines.items[line] ? lines.items[line] : footer;
             for (int i = 0; row.count > 0 && row.count == header.count && i < columns.count; i++) {
                 const int place = index_of(header, columns.items[i]);
-                push(&cells, place >= 0 ? row.items[place] : "f16");
+                push(&cells, place >= 0 ? row.items[place] : strncmp(columns.items[i], "type_", 5) == 0 ? "f16" : "");
             }
         }
     }

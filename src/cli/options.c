@@ -22,6 +22,7 @@ static const struct {
     [OPTION_OFFLOAD] = {"-nkvo --no-kv-offload -kvo --kv-offload", "LLAMA_ARG_KV_OFFLOAD"},
     [OPTION_SPLIT_MODE] = {"-sm --split-mode", "LLAMA_ARG_SPLIT_MODE"},
     [OPTION_TENSOR_SPLIT] = {"-ts --tensor-split", "LLAMA_ARG_TENSOR_SPLIT"},
+    [OPTION_MAIN_GPU] = {"-mg --main-gpu", "LLAMA_ARG_MAIN_GPU"},
     [OPTION_RPC] = {"--rpc -rpc", "LLAMA_ARG_RPC"},
     [OPTION_MOE_CACHE] = {"--moe-cache-mib", "LLAMA_ARG_MOE_CACHE_MIB"},
     [OPTION_CONTEXT] = {"-c --ctx-size", "LLAMA_ARG_CTX_SIZE"},

@@ -15,13 +15,14 @@ typedef enum {
     OPTION_DRAFT_LAYERS,
     OPTION_FLASH,
     OPTION_FIT,
+    OPTION_SPLIT_MODE,
+    OPTION_TENSOR_SPLIT,
+    OPTION_RPC, // llama.cpp must know its devices before it reads ours
     OPTION_PRESETS,
     MANAGED_OPTIONS,
     // We only read these.
     OPTION_OFFLOAD = MANAGED_OPTIONS,
-    OPTION_SPLIT_MODE,
-    OPTION_TENSOR_SPLIT,
-    OPTION_RPC,
+    OPTION_MAIN_GPU,
     OPTION_MOE_CACHE,
     OPTION_CONTEXT,
     OPTION_CACHE_RAM,

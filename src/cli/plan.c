@@ -1,12 +1,11 @@
 #include "cli/plan.h"
 
 #include "cli/host.h"
+#include "cli/placement.h"
+#include "cpu/engines.h"
 
 #include <stdlib.h>
 #include <string.h>
-
-// With no model file to look at, this many layers are taken to mean all of them.
-enum { CUSTOMARY_ALL_LAYERS = 99 };
 
 static const char STOCK_TYPES[] = "f32 f16 bf16 f8_e4m3 q8_0 q4_0 q4_1 iq4_nl q5_0 q5_1";
 
@@ -65,57 +64,32 @@ cache_choice choose_cache(const char *keys, const char *values) {
     return choice;
 }
 
-static void check_layers(const options *asked, option layers, option model) {
-    const char *given = asked->values[layers];
-    if (!given || is_one_of(lower_case(given), "auto all")) {
-        return;
-    }
-    const int count = parse_number(option_flag(layers), given, INT32_MIN, INT32_MAX);
-    const int in_model = count_layers(asked->values[model]);
-    // The output counts as a layer, and goes first.
-    if (count >= 0 && count < (in_model ? in_model + 1 : CUSTOMARY_ALL_LAYERS)) {
-        refuse("%s %d would leave the cache of some layers uncompressed; drop it or use %s 999 (no GPU is needed)",
-               option_flag(layers), count, option_flag(layers));
-    }
-}
-
-static void check_device(const options *asked, option device) {
-    const char *given = asked->values[device];
-    if (given && strcmp(lower_case(given), "none") == 0) {
-        refuse("%s none would leave the cache uncompressed; drop it, and the model still runs on the CPU",
-               option_flag(device));
-    }
-    if (given) {
-        refuse("%s %s: a packed cache runs on the CPU only; drop the flag, or use -ctk q8_0 -ctv q8_0",
-               option_flag(device), quoted(given));
-    }
-}
-
-void check_packable(const options *asked) {
+void check_supported(const options *asked, bool packs) {
     const char *const *values = asked->values;
-    if (is_off(values[OPTION_OFFLOAD])) {
-        refuse("-nkvo (--no-kv-offload) would leave the cache uncompressed; drop it, and the cache still stays in RAM");
+    if (packs && is_off(values[OPTION_OFFLOAD])) {
+        refuse("-nkvo (--no-kv-offload) would leave the cache uncompressed; drop it, and beside a GPU set " ENGINE_VARIABLE
+               "=cpu to keep the cache in RAM");
     }
-    if (is_off(values[OPTION_FLASH])) {
+    if (packs && is_off(values[OPTION_FLASH])) {
         refuse("-fa off would leave the cache uncompressed; use -fa on");
     }
-    if (values[OPTION_FLASH] && !is_one_of(lower_case(values[OPTION_FLASH]), "on enabled true 1 auto -1")) {
+    if (packs && values[OPTION_FLASH] && !is_one_of(lower_case(values[OPTION_FLASH]), "on enabled true 1 auto -1")) {
         refuse("-fa takes on, off or auto, not %s; use -fa on", quoted(values[OPTION_FLASH]));
     }
     if (values[OPTION_SPLIT_MODE] && is_one_of(lower_case(values[OPTION_SPLIT_MODE]), "row tensor")) {
-        refuse("-sm %s cannot split a packed cache; use -sm layer", lower_case(values[OPTION_SPLIT_MODE]));
-    }
-    if (values[OPTION_RPC] || (values[OPTION_TENSOR_SPLIT] && strpbrk(values[OPTION_TENSOR_SPLIT], ",/"))) {
-        refuse("a packed cache runs on this machine's CPU only; drop %s, or use -ctk q8_0 -ctv q8_0",
-               values[OPTION_RPC] ? "--rpc" : "-ts");
+        refuse("-sm %s cannot split a packed cache or TQ weights; use -sm layer", lower_case(values[OPTION_SPLIT_MODE]));
     }
     if (values[OPTION_MOE_CACHE] && !is_off(values[OPTION_MOE_CACHE])) {
-        refuse("--moe-cache-mib needs the experts on another device than the cache; use --moe-cache-mib 0");
+        refuse("--moe-cache-mib does not work with our devices; use --moe-cache-mib 0");
+    }
+    const char *concurrent = getenv("GGML_CUDA_GRAPH_OPT");
+    if (concurrent && strtol(concurrent, NULL, 10) == 1) {
+        refuse("GGML_CUDA_GRAPH_OPT=1 runs parts of a layer at once, across our cuts; unset it");
     }
 }
 
-bool any_packs(list devices) {
-    return devices.count > 1 || strcmp(devices.items[0], WEIGHTS_DEVICE) != 0;
+bool any_packs(list pairs) {
+    return pairs.count > 1 || strcmp(pairs.items[0], WEIGHTS_DEVICE) != 0;
 }
 
 list engine_names(void) {
@@ -127,9 +101,14 @@ list engine_names(void) {
 }
 
 void check_environment(void) {
+    static bool checked;
     const char *engine = getenv(ENGINE_VARIABLE);
-    if (!tq_engine_resolve(engine)) {
-        refuse(ENGINE_VARIABLE "=%s cannot run here; use cpu, %s", quoted(engine), join(engine_names(), ", "));
+    if (checked) {
+        return;
+    }
+    checked = true;
+    if (!tq_level_find(engine) && !is_one_of(lower_case(split(engine, ':').items[0]), "cuda hip opencl")) {
+        refuse(ENGINE_VARIABLE "=%s cannot run here; use cpu, %s, cuda, hip or opencl", quoted(engine), join(engine_names(), ", "));
     }
     if (layer_policy() < 0) {
         refuse(LAYER_POLICY_VARIABLE " takes the number of a mode: 0, 1, 2, 5, 6 or 7");
@@ -142,77 +121,41 @@ void check_environment(void) {
     }
 }
 
-void check_stock_devices(list devices) {
-    const char *engine = getenv(ENGINE_VARIABLE);
-    if (devices.count > 0 && !(engine && *engine)) {
-        refuse(
-            "this llama.cpp would use %s, but a packed cache and TQ weights run on the CPU only. Set " ENGINE_VARIABLE
-            "=cpu to run the whole model on the CPU, or use -ctk q8_0 -ctv q8_0, after `turboquant convert` for TQ "
-            "weights",
-            join(devices, ", "));
-    }
-}
-
-static void place(options *plan, cache_choice choice, option keys, option device, option layers, list *devices) {
-    plan->values[keys] = choice.stock[TQ_KEYS];
-    plan->values[keys + 1] = choice.stock[TQ_VALUES];
-    plan->values[OPTION_FLASH] = choice.packed ? "on" : plan->values[OPTION_FLASH];
-    if (choice.device) {
-        plan->values[device] = choice.device;
-        plan->values[layers] = "999";
-        plan->values[OPTION_FIT] = "off";
-        if (index_of(*devices, choice.device) < 0) {
-            push(devices, choice.device);
-        }
-    }
-}
-
 // TQ weights need one of our devices, whatever the cache.
-static cache_choice with_weights(cache_choice choice, const options *asked, option model, option device) {
-    if (choice.packed || !has_tq_weights(asked->values[model])) {
-        return choice;
-    }
-    if (asked->values[OPTION_RPC] ||
-        (asked->values[device] && strcmp(lower_case(asked->values[device]), "none") != 0)) {
-        refuse("TQ weights run on this machine's CPU only; drop --rpc and %s, or make a stock file with `turboquant "
-               "convert`",
-               option_flag(device));
-    }
-    if (asked->values[OPTION_MOE_CACHE] && !is_off(asked->values[OPTION_MOE_CACHE])) {
-        refuse("--moe-cache-mib cannot hold TQ weights; use --moe-cache-mib 0");
-    }
-    choice.device = WEIGHTS_DEVICE;
+static cache_choice with_weights(cache_choice choice, const char *model) {
+    choice.device = !choice.packed && has_tq_weights(model) ? WEIGHTS_DEVICE : choice.device;
     return choice;
 }
 
-options plan_options(const options *asked, list *devices) {
+static void place(const options *asked, role which, cache_choice choice, options *plan, list *pairs) {
+    plan->values[which.keys] = choice.stock[TQ_KEYS];
+    plan->values[which.keys + 1] = choice.stock[TQ_VALUES];
+    plan->values[OPTION_FLASH] = choice.packed ? "on" : plan->values[OPTION_FLASH];
+    if (choice.device) {
+        check_supported(asked, choice.packed);
+        check_environment();
+        place_on_pair(asked, which, choice.device, plan);
+        plan->values[OPTION_FIT] = "off";
+        PUSH(pairs, index_of(*pairs, choice.device) < 0 ? choice.device : NULL);
+    }
+}
+
+options plan_options(const options *asked, list *pairs) {
     const char *const *values = asked->values;
     const bool has_draft_model = values[OPTION_DRAFT_MODEL] || values[OPTION_DRAFT_REPOSITORY];
     const bool draft_named = values[OPTION_DRAFT_KEYS] || values[OPTION_DRAFT_VALUES];
     const cache_choice cache = choose_cache(values[OPTION_KEYS], values[OPTION_VALUES]);
     const cache_choice draft_cache =
         draft_named ? choose_cache(values[OPTION_DRAFT_KEYS], values[OPTION_DRAFT_VALUES]) : cache;
-    const cache_choice target = with_weights(cache, asked, OPTION_MODEL, OPTION_DEVICE);
-    const cache_choice draft = with_weights(draft_cache, asked, OPTION_DRAFT_MODEL, OPTION_DRAFT_DEVICE);
+    const cache_choice target = with_weights(cache, values[OPTION_MODEL]);
+    const cache_choice draft = with_weights(draft_cache, values[OPTION_DRAFT_MODEL]);
     options plan = *asked;
-    if (target.packed || draft.packed) {
-        check_packable(asked);
-    }
-    if (target.packed) {
-        check_layers(asked, OPTION_LAYERS, OPTION_MODEL);
-        check_device(asked, OPTION_DEVICE);
-    }
-    place(&plan, target, OPTION_KEYS, OPTION_DEVICE, OPTION_LAYERS, devices);
+    place(asked, TARGET, target, &plan, pairs);
     if (has_draft_model) {
-        if (draft.packed) {
-            check_layers(asked, OPTION_DRAFT_LAYERS, OPTION_DRAFT_MODEL);
-            check_device(asked, OPTION_DRAFT_DEVICE);
-        }
-        place(&plan, draft, OPTION_DRAFT_KEYS, OPTION_DRAFT_DEVICE, OPTION_DRAFT_LAYERS, devices);
+        place(asked, DRAFT, draft, &plan, pairs);
         // Left alone, either would take the other's device, and its types with it.
         if (!target.device != !draft.device) {
-            const option stock = target.device ? OPTION_DRAFT_DEVICE : OPTION_DEVICE;
-            plan.values[stock] = plan.values[stock] ? plan.values[stock] : "none";
+            place_on_stock(asked, target.device ? DRAFT : TARGET, &plan);
         }
     } else if (draft_named) {
         // A drafter inside the model, such as an MTP head, lives on the model's device.
@@ -223,4 +166,10 @@ options plan_options(const options *asked, list *devices) {
         plan.values[OPTION_DRAFT_VALUES] = draft.stock[TQ_VALUES];
     }
     return plan;
+}
+
+void keep_off_our_devices(const options *asked, options *plan) {
+    if (!plan->values[OPTION_DEVICE] || plan->values[OPTION_DEVICE] == asked->values[OPTION_DEVICE]) {
+        place_on_stock(asked, TARGET, plan);
+    }
 }

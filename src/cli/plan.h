@@ -7,26 +7,26 @@
 typedef struct {
     bool packed;
     type_pair pair;       // if packed
-    const char *device;   // if packed, or with TQ weights
+    const char *device;   // the pair's name, if packed or with TQ weights
     const char *stock[2]; // if not, by side
 } cache_choice;
 
 // Either name may be NULL.
 cache_choice choose_cache(const char *keys, const char *values);
 
-// Refuses the settings that a packed cache cannot work with.
-void check_packable(const options *asked);
+// Refuses the settings that our devices cannot work with. `packs` is false for TQ weights with a stock cache.
+void check_supported(const options *asked, bool packs);
 
-// Whether any of our devices in a list that is not empty packs its cache.
-bool any_packs(list devices);
+// Whether any pair in a list that is not empty packs its cache.
+bool any_packs(list pairs);
 
 list engine_names(void);
 
 // Refuses a bad engine or layer policy, and says which of the forks' variables have no effect.
 void check_environment(void);
 
-// Refuses to run on the CPU, unasked, a model that the host would have put on one of these devices.
-void check_stock_devices(list devices);
+// The managed options' values for llama.cpp. The pairs whose devices they name are added to `pairs`.
+options plan_options(const options *asked, list *pairs);
 
-// The managed options' values for llama.cpp. Our devices that they name are added to `devices`.
-options plan_options(const options *asked, list *devices);
+// For a plan that will run with the plug-in loaded, since a stock cache must not land on our devices.
+void keep_off_our_devices(const options *asked, options *plan);

@@ -10,11 +10,13 @@ typedef struct {
     const char *header; // NULL for the lines before the first
     list lines;         // all but those of managed options
     options given;
+    options asked; // with what it inherits
+    options plan;
 } section;
 
 // What llama.cpp does when an option is not given, for a stock section to override the variables that we set.
 static const char *const stock_defaults[MANAGED_OPTIONS] = {
-    [OPTION_DEVICE] = "none", [OPTION_LAYERS] = "auto", [OPTION_FLASH] = "auto", [OPTION_FIT] = "on"};
+    [OPTION_LAYERS] = "auto", [OPTION_FLASH] = "auto", [OPTION_FIT] = "on", [OPTION_SPLIT_MODE] = "layer", [OPTION_TENSOR_SPLIT] = "0"};
 
 static bool is_shared(const section *part) {
     return part->header && strcmp(trimmed(part->header + 1, strcspn(part->header + 1, "]")), "*") == 0;
@@ -59,7 +61,7 @@ static bool has_options(const section *part) {
     return found;
 }
 
-const char *translate_presets(const char *path, options environment, options flags, list *devices) {
+const char *translate_presets(const char *path, options environment, options flags, list *pairs) {
     int count = 0;
     section *sections = read_sections(path, &count);
     const section *shared = NULL;
@@ -70,15 +72,22 @@ const char *translate_presets(const char *path, options environment, options fla
         sections[count].header = "[*]"; // it serves the models that have no section
         shared = &sections[count++];
     }
+    // Options before the first header would make a model named "default".
+    const int first = has_options(&sections[0]) ? 0 : 1;
+    for (section *part = sections + first; part < sections + count; part++) {
+        part->asked = overlay(overlay(overlay(environment, shared->given), part->given), flags);
+        part->plan = plan_options(&part->asked, pairs);
+    }
     list copy = {0};
     for (int i = 0; i < count; i++) {
-        const section *part = &sections[i];
-        PUSH(&copy, part->header ? part->header : "", join(part->lines, "\n"));
-        if (!part->header && !has_options(part)) {
-            continue; // options here would make a model named "default"
+        options plan = sections[i].plan;
+        PUSH(&copy, sections[i].header ? sections[i].header : "", join(sections[i].lines, "\n"));
+        if (i < first) {
+            continue;
         }
-        const options asked = overlay(overlay(overlay(environment, shared->given), part->given), flags);
-        const options plan = plan_options(&asked, devices);
+        if (pairs->count > 0) {
+            keep_off_our_devices(&sections[i].asked, &plan);
+        }
         for (option which = 0; which < OPTION_PRESETS; which++) {
             const char *value = plan.values[which] ? plan.values[which] : stock_defaults[which];
             if (value) {

@@ -5,4 +5,4 @@
 
 // Writes the copy into the cache folder and returns its path. As in llama.cpp, presets override the environment and
 // flags override presets. The devices that the copy names are added to `devices`.
-const char *translate_presets(const char *path, options environment, options flags, list *devices);
+const char *translate_presets(const char *path, options environment, options flags, list *pairs);

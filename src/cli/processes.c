@@ -18,18 +18,27 @@ char *search_path(const char *name) {
     return NULL;
 }
 
-void *load_library_of(const char *program, const char *stem) {
+char *find_library_of(const char *program, const char *stem) {
     const char *folder = folder_of(absolute_path(program));
     const list places = split(". ../lib ../lib64", ' ');
     const list patterns = split(OS_LIBRARY_PATTERNS, ' ');
     for (int i = 0; i < places.count * patterns.count; i++) {
         const char *name = format(patterns.items[i % patterns.count], stem);
-        void *library = tq_library_open(format("%s/%s/%s", folder, places.items[i / patterns.count], name));
-        if (library) {
-            return library;
+        char *path = os_absolute_path(format("%s/%s/%s", folder, places.items[i / patterns.count], name));
+        if (path) {
+            return path;
         }
     }
-    fail("%s comes without the library %s; `turboquant host` builds a llama.cpp that has it", quoted(program), stem);
+    return NULL;
+}
+
+void *load_library_of(const char *program, const char *stem) {
+    const char *path = find_library_of(program, stem);
+    void *library = path ? tq_library_open(path) : NULL;
+    if (!library) {
+        fail("%s comes without the library %s; `turboquant host` builds a llama.cpp that has it", quoted(program), stem);
+    }
+    return library;
 }
 
 void *find_symbol(void *library, const char *name) {
@@ -40,10 +49,21 @@ void *find_symbol(void *library, const char *name) {
     return symbol;
 }
 
-void set_variable(const char *name, const char *value) {
+static list names_set;
+
+static void put_variable(const char *name, const char *value) {
     if (!os_set_variable(name, value)) {
         fail("cannot set %s: %s", name, strerror(errno));
     }
+}
+
+void set_variable(const char *name, const char *value) {
+    put_variable(name, value);
+    PUSH(&names_set, index_of(names_set, name) < 0 ? name : NULL);
+}
+
+list variables_set(void) {
+    return names_set;
 }
 
 void replace_process(list command) {
@@ -81,7 +101,7 @@ static char *apply_setting(const char *setting) {
     char *name = equals ? format("%.*s", (int)(equals - setting), setting) : format("%s", setting);
     const char *old = getenv(name);
     char *undo = old ? format("%s=%s", name, old) : name;
-    set_variable(name, equals ? equals + 1 : NULL);
+    put_variable(name, equals ? equals + 1 : NULL);
     return undo;
 }
 

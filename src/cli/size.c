@@ -2,7 +2,9 @@
 #include "cli/commands.h"
 #include "cli/host.h"
 #include "cli/plan.h"
+#include "gpu/mirror.h"
 
+#include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
@@ -19,12 +21,13 @@ const char size_help[] =
     "\n"
     "    turboquant size -m model.gguf --memory 24G\n";
 
-enum { CONTEXT_STEP = 256, LONGEST_CONTEXT = 1 << 22, PROBED_CONTEXT = 1 << 18, MOST_FIELDS = 6 };
+enum { CONTEXT_STEP = 256, LONGEST_CONTEXT = 1 << 22, PROBED_CONTEXT = 1 << 18, MOST_FIELDS = 7 };
 
 typedef struct {
     tq_config shape; // with no heads for a plain tensor
     int layer;
     int cell_bytes; // as f16
+    bool on_gpu;
 } cache_part;
 
 typedef struct {
@@ -37,6 +40,7 @@ typedef struct {
 typedef struct {
     const char *model;
     int model_layers;
+    int batch;
     list passed_on;
 } request;
 
@@ -61,8 +65,8 @@ static void read_survey_line(survey *found, const char *line) {
                                  .value_size = numbers[4],
                                  .values_in_keys = numbers[5]};
         const int channels = shape.key_size + (shape.values_in_keys ? 0 : shape.value_size);
-        found->parts[found->part_count++] = (cache_part){shape, numbers[1], 2 * shape.heads * channels};
-    } else if (words.count == 4 && is_one_of(words.items[0], "Host turbo3-turbo3")) {
+        found->parts[found->part_count++] = (cache_part){shape, numbers[1], 2 * shape.heads * channels, numbers[6]};
+    } else if (words.count == 4 && isdigit((unsigned char)words.items[1][0])) {
         found->other_bytes += ((double)numbers[0] + numbers[1] + numbers[2]) * MIB;
     }
 }
@@ -90,13 +94,14 @@ static survey take_survey(const request *asked, int context) {
 // A cache that was shorter than the surveyed context is a sliding window's, and grows no further.
 static double cache_bytes(const request *asked, const survey *found, size_t row, int context) {
     double total = 0;
+    bool on_gpu = false;
     for (const cache_part *part = found->parts; part < found->parts + found->part_count; part++) {
         tq_config config = part->shape;
         if (context != found->context && (config.cells >= found->context || config.cells > context)) {
             config.cells = context;
         }
         type_pair pair;
-        size_t bytes = 0;
+        tq_layout layout;
         if (rows[row].bits > 0 || config.heads == 0) {
             total += (double)config.cells * part->cell_bytes * (rows[row].bits > 0 ? rows[row].bits / 16 : 1);
             continue;
@@ -104,13 +109,14 @@ static double cache_bytes(const request *asked, const survey *found, size_t row,
         tq_type_parse(rows[row].name, &pair.keys);
         pair.values = pair.keys;
         apply_settings(&config, pair, part->layer, asked->model_layers);
-        const tq_status status = tq_cache_size(&config, &bytes);
+        const tq_status status = tq_layout_plan(&config, &layout);
         if (status != TQ_OK) {
             fail("%s", tq_status_text(status));
         }
-        total += (double)bytes;
+        total += (double)(part->on_gpu ? tq_mirror_bytes(&layout, asked->batch) : tq_layout_bytes(&layout));
+        on_gpu |= part->on_gpu;
     }
-    return total;
+    return total + (on_gpu ? (double)tq_gpu_scratch_bytes(context, asked->batch) : 0);
 }
 
 // Working memory grows with the context too; it is taken as linear between two surveys.
@@ -169,7 +175,7 @@ static void print_sizes(const request *asked, int context, double memory, bool j
 }
 
 int command_size(list arguments) {
-    request asked = {0};
+    request asked = {.batch = TQ_USUAL_BATCH};
     int context = 0;
     double memory = 0;
     bool json = false;
@@ -180,6 +186,9 @@ int command_size(list arguments) {
             asked.model = flag_value(arguments, &i);
         } else if (which == OPTION_CONTEXT) {
             context = parse_number(flag, flag_value(arguments, &i), 0, TQ_MAX_CELLS);
+        } else if (is_one_of(flag, "-ub --ubatch-size")) {
+            asked.batch = parse_number(flag, flag_value(arguments, &i), 1, TQ_MAX_BATCH);
+            PUSH(&asked.passed_on, flag, arguments.items[i]);
         } else if (strcmp(flag, "--memory") == 0) {
             memory = parse_memory(flag_value(arguments, &i));
         } else if (strcmp(flag, "--json") == 0) {

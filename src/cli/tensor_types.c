@@ -1,7 +1,7 @@
 #include "cli/tensor_types.h"
 
-#include "cache/engine.h"
 #include "cli/processes.h"
+#include "cpu/engines.h"
 #include "settings/settings.h"
 
 #include <stdlib.h>
@@ -23,6 +23,7 @@ static struct {
     size_t (*quantize)(int type, const float *values, void *bytes, int64_t start, int64_t rows, int64_t columns,
                        const float *importance);
     const tq_engine *engine;
+    tensor_type type_count;
 } ggml;
 
 // The types that can be written, with their values of general.file_type.
@@ -55,18 +56,18 @@ static const struct {
     {"mxfp4", 38},
 };
 
-enum { WRITABLE = sizeof writable / sizeof *writable, LAST_TYPE = TQ_WRITTEN_ID + TQ4_1S };
+enum { WRITABLE = sizeof writable / sizeof *writable, LAST_TYPE = TQ_WRITTEN_ID + TQ4_1S, TYPES_SINCE_B8738 = 42 };
 
 void load_tensor_types(const char *program) {
     void *library = load_library_of(program, "ggml-base");
     *(void **)&ggml.traits = find_symbol(library, "ggml_get_type_traits");
     *(void **)&ggml.requires_imatrix = find_symbol(library, "ggml_quantize_requires_imatrix");
     *(void **)&ggml.quantize = find_symbol(library, "ggml_quantize_chunk");
+    // Asking for a type that an older ggml lacks would abort.
     const char *version = ((const char *(*)(void))find_symbol(library, "ggml_version"))();
-    if (strncmp(version, "1.0.", 4) != 0) {
-        fail("%s has ggml %s, and TQ weights need 1.0; build that with `make host`", quoted(program), version);
-    }
-    ggml.engine = tq_engine_find(tq_engine_resolve(getenv(ENGINE_VARIABLE)));
+    ggml.type_count = version[0] == '0' ? TYPES_SINCE_B8738 : TQ_FIRST_PRIVATE_ID;
+    const tq_engine *forced = tq_level_find(getenv(ENGINE_VARIABLE));
+    ggml.engine = forced ? forced : tq_level_find("cpu");
 }
 
 static ggml_traits traits_of(tensor_type type) {
@@ -74,7 +75,7 @@ static ggml_traits traits_of(tensor_type type) {
         const tq_weight_type ours = weight_type_of(type);
         return (ggml_traits){tq_weight_formats[ours].name, TQ_BLOCK, 0, tq_block_bytes(ours), true, NULL};
     }
-    return type < TQ_FIRST_PRIVATE_ID ? *ggml.traits((int)type) : (ggml_traits){0};
+    return type < ggml.type_count ? *ggml.traits((int)type) : (ggml_traits){0};
 }
 
 const char *tensor_type_name(tensor_type type) {

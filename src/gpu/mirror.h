@@ -40,6 +40,11 @@ extern const struct tq_mirror_calls tq_gpu_mirror_calls;
 // What a cache takes on a GPU, whose window also holds a whole batch until the next step.
 size_t tq_mirror_bytes(const tq_layout *layout, int batch);
 
+// What all the caches of a GPU share: the scratch, and a bit for each entry of a batch's mask.
+static inline size_t tq_gpu_scratch_bytes(int cells, int batch) {
+    return TQ_SCRATCH_START + TQ_GPU_SCRATCH_BYTES + (size_t)cells * (size_t)batch / 8;
+}
+
 // Enters the GPU, sends what has changed, and fills in the cache's part of a launch. Returns false if the cache has
 // failed. The caller leaves the GPU in either case.
 bool tq_mirror_begin(const tq_cache *cache, tq_gpu_launch *launch);

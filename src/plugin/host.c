@@ -44,7 +44,7 @@ static void find_operations(void) {
     size_t found = 0;
     for (int op = 0; found < sizeof wanted / sizeof *wanted; op++) {
         for (size_t i = 0; i < sizeof wanted / sizeof *wanted; i++) {
-            if (strcmp(ggml_op_name(op), wanted[i].name) == 0) {
+            if (strcmp(ggml.op_name(op), wanted[i].name) == 0) {
                 *wanted[i].number = op;
                 found++;
             }
@@ -52,26 +52,24 @@ static void find_operations(void) {
     }
 }
 
-bool host_bind(void) {
-    if (strncmp(ggml_version(), "1.0.", 4) != 0) {
-        say("this llama.cpp has ggml %s, and the plug-in knows the tables of ggml 1.0 only", ggml_version());
-        return false;
+abi_verdict host_bind(void) {
+    char why[256];
+    const abi_verdict verdict = abi_bind(why, sizeof why);
+    if (verdict == ABI_REFUSED) {
+        say("%s", why);
+    } else {
+        find_operations();
     }
-    if (!ggml_backend_dev_by_type(HOST_DEVICE_CPU)) {
-        say("this llama.cpp has loaded no CPU backend");
-        return false;
-    }
-    find_operations();
-    return true;
+    return verdict;
 }
 
 static void *cpu_function(const char *name) {
-    return ggml_backend_reg_get_proc_address(ggml_backend_dev_backend_reg(ggml_backend_dev_by_type(HOST_DEVICE_CPU)),
+    return ggml.backend_reg_get_proc_address(ggml.backend_dev_backend_reg(ggml.backend_dev_by_type(HOST_DEVICE_CPU)),
                                              name);
 }
 
 bool cpu_team_start(cpu_team *team) {
-    *team = (cpu_team){.backend = ggml_backend_dev_init(ggml_backend_dev_by_type(HOST_DEVICE_CPU), NULL)};
+    *team = (cpu_team){.backend = ggml.backend_dev_init(ggml.backend_dev_by_type(HOST_DEVICE_CPU), NULL)};
     return team->backend != NULL;
 }
 
@@ -86,7 +84,7 @@ static void replace_pool(cpu_team *team, void *pool) {
 void cpu_team_stop(cpu_team *team) {
     if (team->backend) {
         replace_pool(team, NULL);
-        ggml_backend_free(team->backend);
+        ggml.backend_free(team->backend);
     }
 }
 
@@ -96,7 +94,7 @@ void cpu_team_set_threads(cpu_team *team, int threads) {
     }
     if (threads > team->pool_threads) {
         host_pool_params params;
-        ggml_threadpool_params_init(&params, threads);
+        ggml.threadpool_params_init(&params, threads);
         replace_pool(team, ((void *(*)(host_pool_params *))cpu_function("ggml_threadpool_new"))(&params));
         team->pool_threads = threads;
     }
@@ -126,6 +124,6 @@ void run_on_threads(int threads, host_custom_function *function, void *data) {
     host_tensor *nodes[] = {&node};
     host_graph graph = {.size = 1, .n_nodes = 1, .nodes = nodes};
     cpu_team_set_threads(&team, threads);
-    ggml_backend_graph_compute(team.backend, &graph);
+    ggml.backend_graph_compute(team.backend, &graph);
     cpu_team_stop(&team);
 }

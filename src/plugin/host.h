@@ -2,6 +2,7 @@
 #pragma once
 
 #include "plugin/ggml_abi.h"
+#include "system/runtime.h"
 
 // Operation numbers move between releases, so they are looked up by name.
 typedef struct {
@@ -12,15 +13,28 @@ typedef struct {
 
 extern host_operations host_ops;
 
-// Returns false, after saying why, if the plug-in cannot serve this host.
-bool host_bind(void);
+// Says why, if the plug-in cannot serve this host.
+abi_verdict host_bind(void);
 
 // One line on standard error, whatever the host's log level.
-__attribute__((format(printf, 1, 2))) void say(const char *format, ...);
+TQ_PRINTF(1, 2) void say(const char *format, ...);
 
 static inline bool is_view_op(const host_tensor *node) {
     return node->op == host_ops.none || node->op == host_ops.view || node->op == host_ops.reshape ||
            node->op == host_ops.permute || node->op == host_ops.transpose;
+}
+
+static inline bool is_computed(const host_tensor *node) {
+    return !is_view_op(node) && (node->flags & HOST_FLAG_COMPUTE) && node->ne[0] * node->ne[1] * node->ne[2] * node->ne[3] > 0;
+}
+
+static inline host_tensor *root_of(const host_tensor *tensor) {
+    return tensor && tensor->view_src ? tensor->view_src : (host_tensor *)tensor;
+}
+
+// NULL for no tensor, and for one that has no buffer yet.
+static inline host_buffer_type *type_of(const host_tensor *tensor) {
+    return tensor && root_of(tensor)->buffer ? fields_of(root_of(tensor)->buffer)->buft : NULL;
 }
 
 // A stock CPU backend with a pool of threads. llama.cpp gives its own pool to no other backend.

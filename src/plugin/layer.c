@@ -1,5 +1,6 @@
 #include "plugin/layer.h"
 
+#include "plugin/twins.h"
 #include "settings/settings.h"
 #include "system/runtime.h"
 
@@ -9,7 +10,7 @@
 #include <string.h>
 
 static tq_half *plain_row(const cache_tensor *entry, int cell) {
-    return (tq_half *)((uint8_t *)entry->tensor->data + (size_t)cell * row_bytes(entry));
+    return (tq_half *)((uint8_t *)entry->tensor.data + (size_t)cell * row_bytes(entry));
 }
 
 static bool is_blank(const packed_layer *layer, int cell) {
@@ -46,17 +47,18 @@ static void give_to_layer(cache_tensor *entry, packed_layer *layer, tq_side side
     entry->layer = layer;
     entry->side = side;
     if (entry->touched && layer->cache) {
-        tq_pages_discard(entry->tensor->data, ggml_nbytes(entry->tensor));
+        tq_pages_discard(entry->tensor.data, ggml.nbytes(&entry->tensor));
     }
 }
 
 tq_status layer_pack(cache_tensor *keys, cache_tensor *values, tq_config shape, int model_layers) {
-    const proxy *owner = keys->buffer->owner;
+    proxy *owner = keys->buffer->owner;
     packed_layer made = {.config = shape, .sides = {keys, values}, .number = keys->buffer->packed_layers};
     tq_config *config = &made.config;
     apply_settings(config, (type_pair){owner->types[TQ_KEYS], owner->types[TQ_VALUES]}, keys->layer_number,
                    model_layers);
     config->cells = cell_count(keys);
+    config->engine = engine_of(owner)->name;
     if (keys->rope.offset >= (values ? 0 : shape.value_size) && keys->rope.offset + keys->rope.size <= shape.key_size) {
         config->rope = keys->rope;
     }
@@ -68,6 +70,9 @@ tq_status layer_pack(cache_tensor *keys, cache_tensor *values, tq_config shape, 
         return TQ_OK;
     }
     status = status == TQ_OK && !keys->buffer->imagined ? tq_cache_create(config, &made.cache) : status;
+    for (tq_side side = TQ_KEYS; made.cache && side <= TQ_VALUES && made.sides[side]; side++) {
+        twin_take_back(made.sides[side]);
+    }
     if (made.cache && (keys->touched || (values && values->touched))) {
         status = take_plain_rows(&made);
     }
@@ -115,6 +120,7 @@ void layer_keep_plain(cache_tensor *entry, const char *reason, ...) {
     packed_layer *layer = entry->layer;
     for (tq_side side = TQ_KEYS; layer && side <= TQ_VALUES && layer->sides[side]; side++) {
         tq_cache_export(layer->cache, side, 0, layer->config.cells, plain_row(layer->sides[side], 0));
+        layer->sides[side]->touched = true;
         memmove(layer->sides[side]->plain_reason, entry->plain_reason, sizeof entry->plain_reason);
     }
     layer_destroy(layer);
@@ -133,12 +139,12 @@ static void report_plain(const cache_buffer *buffer) {
             if (!other->layer && strcmp(other->plain_reason, entry->plain_reason) == 0) {
                 first = first ? first : other;
                 count++;
-                bytes += ggml_nbytes(other->tensor);
+                bytes += ggml.nbytes(&other->tensor);
             }
         }
         if (first == entry) {
             say("%d of %d cache tensors stay uncompressed (%.1f MiB, from %s on): %s", count, total,
-                (double)bytes / MIB, entry->tensor->name,
+                (double)bytes / MIB, entry->tensor.name,
                 entry->plain_reason[0] ? entry->plain_reason : "no attention has read them so far");
         }
     }
@@ -152,10 +158,10 @@ void report_buffer(cache_buffer *buffer) {
     for (const cache_tensor *entry = buffer->tensors; buffer->changed && entry; entry = entry->next) {
         undecided |= !entry->layer && !entry->plain_reason[0];
         example = entry->layer ? entry->layer : example;
-        bytes += (double)(!entry->layer            ? ggml_nbytes(entry->tensor)
+        bytes += (double)(!entry->layer            ? ggml.nbytes(&entry->tensor)
                           : entry->side == TQ_KEYS ? entry->layer->bytes
                                                    : 0);
-        values += (double)entry->tensor->ne[0] * cell_count(entry);
+        values += (double)entry->tensor.ne[0] * cell_count(entry);
     }
     // A graph may come in pieces, so wait while each piece decides more.
     const bool wait = buffer->imagined || !buffer->changed || (undecided && !buffer->settled);
@@ -170,7 +176,7 @@ void report_buffer(cache_buffer *buffer) {
             tq_type_name(owner->types[TQ_KEYS]),
             tq_type_name(owner->types[example->sides[TQ_VALUES] ? TQ_VALUES : TQ_KEYS]), example->config.cells,
             bytes / MIB, bytes * 8 / values, values * 2 / MIB, tq_engine_resolve(example->config.engine),
-            ggml_backend_dev_name(owner->inner));
+            ggml.backend_dev_name(owner->inner));
     }
     report_plain(buffer);
 }

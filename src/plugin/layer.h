@@ -8,7 +8,7 @@
 tq_status layer_pack(cache_tensor *keys, cache_tensor *values, tq_config shape, int model_layers);
 
 // Leaves the tensor as f16 for good. If it was packed, its layer is expanded first.
-__attribute__((format(printf, 2, 3))) void layer_keep_plain(cache_tensor *entry, const char *reason, ...);
+TQ_PRINTF(2, 3) void layer_keep_plain(cache_tensor *entry, const char *reason, ...);
 
 void layer_clear(packed_layer *layer);
 

@@ -16,7 +16,7 @@ cache_tensor *match_write(const host_tensor *node) {
         return NULL;
     }
     const host_tensor *rows = node->src[0];
-    const bool whole_rows = node->view_offs == 0 && node->ne[0] == entry->tensor->ne[0] &&
+    const bool whole_rows = node->view_offs == 0 && node->ne[0] == entry->tensor.ne[0] &&
                             node->nb[1] == row_bytes(entry) && node->ne[2] * node->ne[3] == 1;
     const bool plain_source = (rows->type == HOST_F32 || rows->type == HOST_F16) && !cache_tensor_of(rows);
     const bool listed =
@@ -55,7 +55,7 @@ static bool views_heads(const host_tensor *view, int64_t head_size) {
     const size_t row = row_bytes(entry);
     return view->view_offs % row == 0 && view->nb[0] == sizeof(tq_half) && view->nb[1] == row &&
            (view->ne[2] == 1 || view->nb[2] == (size_t)head_size * sizeof(tq_half)) &&
-           head_size * view->ne[2] == entry->tensor->ne[0] && (view->ne[3] == 1 || view->nb[3] % row == 0);
+           head_size * view->ne[2] == entry->tensor.ne[0] && (view->ne[3] == 1 || view->nb[3] % row == 0);
 }
 
 static bool same_cells(const host_tensor *keys, const host_tensor *values) {
@@ -153,7 +153,8 @@ bool match_shift(const host_tensor *node, shift_match *match) {
         match->rope = source_if(product, host_ops.mul);
         const host_tensor *quotient = source_if(match->rope, host_ops.rope);
         match->first = source_if(source_if(quotient, host_ops.div), host_ops.reshape);
-        if (source_if(match->first, host_ops.cpy) != match->keys->tensor || product->src[1] != quotient->src[1] ||
+        const host_tensor *whole = source_if(match->first, host_ops.cpy);
+        if (cache_tensor_of(whole) != match->keys || whole->view_src || product->src[1] != quotient->src[1] ||
             !is_vector_of(product->src[1], HOST_F32, match->rope->ne[0])) {
             return false;
         }

@@ -1,7 +1,7 @@
 #include "plugin/review.h"
 
 #include "plugin/layer.h"
-#include "plugin/patterns.h"
+#include "plugin/weights.h"
 
 enum { LONGEST_SHIFT = 6, MOST_BUFFERS = 16 };
 
@@ -26,7 +26,7 @@ static void keep_operands_plain(const host_tensor *node) {
     for (int i = -1; i < HOST_SOURCES; i++) {
         cache_tensor *entry = cache_tensor_of(i < 0 ? node : node->src[i]);
         if (entry) {
-            layer_keep_plain(entry, "%s %s", reason, ggml_op_name(node->op));
+            layer_keep_plain(entry, "%s %s", reason, ggml.op_name(node->op));
         }
     }
 }
@@ -120,4 +120,34 @@ tq_status review_graph(const host_graph *graph, graph_review *review) {
         report_buffer(buffers[i]);
     }
     return status;
+}
+
+bool review_weights(const host_graph *graph, graph_review *review) {
+    for (int i = 0; i < graph->n_nodes; i++) {
+        const host_tensor *node = graph->nodes[i];
+        const host_tensor *weights = is_computed(node) ? tq_weights_of(node) : NULL;
+        if (weights && !match_weights(node)) {
+            say("this model uses %s in a form of %s that TQ weights lack; `turboquant convert` makes a file that runs",
+                weights->name, ggml.op_name(node->op));
+            return false;
+        }
+        if (weights) {
+            review->weight_nodes++;
+            review->weight_scratch_bytes = TQ_MAX(review->weight_scratch_bytes, weight_scratch_bytes(node));
+        }
+    }
+    return true;
+}
+
+node_kind kind_of(const host_tensor *node) {
+    if (!is_computed(node)) {
+        return NODE_VIEW;
+    }
+    if (node->op == host_ops.set_rows && layer_of(node)) {
+        return NODE_WRITE;
+    }
+    if (node->op == host_ops.flash_attention && layer_of(node->src[ATTEND_K])) {
+        return NODE_ATTENTION;
+    }
+    return layer_of(node->src[0]) ? NODE_SHIFT : tq_weights_of(node) ? NODE_WEIGHTS : NODE_STOCK;
 }

@@ -13,10 +13,13 @@ typedef struct {
 // Afterwards every node that touches a packed tensor is a write, attention or part of a shift.
 tq_status review_graph(const host_graph *graph, graph_review *review);
 
-static inline bool is_computed(const host_tensor *node) {
-    return !is_view_op(node) && (node->flags & HOST_FLAG_COMPUTE) &&
-           node->ne[0] * node->ne[1] * node->ne[2] * node->ne[3] > 0;
-}
+// Returns false, after saying why, if the graph does something with TQ weights that we cannot.
+bool review_weights(const host_graph *graph, graph_review *review);
+
+typedef enum { NODE_VIEW, NODE_STOCK, NODE_WRITE, NODE_ATTENTION, NODE_SHIFT, NODE_WEIGHTS } node_kind;
+
+// In a graph that has been reviewed. A shift is named by its first node.
+node_kind kind_of(const host_tensor *node);
 
 // The index of the node that ends the shift which starts at `first`, or -1 if none starts there.
 int end_of_shift(const host_graph *graph, int first);

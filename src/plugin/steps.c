@@ -6,10 +6,10 @@
 
 enum { CELLS_PER_CLAIM = 512 };
 
-bool step_succeeds(const step *self, tq_status status) {
+bool note_status(step_context *context, tq_status status) {
     if (status != TQ_OK) {
         int none = TQ_OK;
-        atomic_compare_exchange_strong(&self->context->failure, &none, (int)status);
+        atomic_compare_exchange_strong(&context->failure, &none, (int)status);
     }
     return status == TQ_OK;
 }
@@ -18,37 +18,36 @@ static tq_worker worker_of(const step *self, int index, int count) {
     return (tq_worker){self->context->workspace, index, count};
 }
 
-static int32_t cell_of_row(const host_tensor *write, int64_t row) {
+int32_t cell_of_row(const host_tensor *write, int64_t row) {
     const host_tensor *cells = write->src[1];
     const int64_t cell =
         cells->type == HOST_I64 ? ((const int64_t *)cells->data)[row] : ((const int32_t *)cells->data)[row];
     return cell == (int32_t)cell ? (int32_t)cell : -1;
 }
 
-// Whichever side of a batch is written first claims its cells.
+bool begin_write(step_context *context, packed_layer *layer, tq_side side) {
+    if (layer->written[side]) {
+        // No attention followed the batch before, as when a drafter is only fed.
+        note_status(context, tq_cache_observe(layer->cache, NULL));
+        note_status(context, tq_cache_seal(layer->cache, (tq_worker){context->workspace, 0, 1}));
+        layer->written[TQ_KEYS] = layer->written[TQ_VALUES] = false;
+    }
+    layer->written[side] = true;
+    return !layer->written[!side];
+}
+
 void run_claim(host_tensor *node, int index, int count, void *data) {
     (void)node, (void)count;
     const step *self = data;
-    packed_layer *layer = self->layer;
-    if (index != 0) {
-        return;
-    }
-    if (layer->written[self->side]) {
-        // No attention followed the batch before, as when a drafter is only fed.
-        step_succeeds(self, tq_cache_observe(layer->cache, NULL));
-        step_succeeds(self, tq_cache_seal(layer->cache, worker_of(self, 0, 1)));
-        layer->written[TQ_KEYS] = layer->written[TQ_VALUES] = false;
-    }
-    const int64_t rows = layer->written[!self->side] ? 0 : self->original->src[0]->ne[1];
+    const int64_t rows = index == 0 && begin_write(self->context, self->layer, self->side) ? self->original->src[0]->ne[1] : 0;
     for (int64_t first = 0; first < rows; first += CELLS_PER_CLAIM) {
         int32_t cells[CELLS_PER_CLAIM];
         const int taken = (int)TQ_MIN(rows - first, CELLS_PER_CLAIM);
         for (int i = 0; i < taken; i++) {
             cells[i] = cell_of_row(self->original, first + i);
         }
-        step_succeeds(self, tq_cache_claim(layer->cache, cells, taken));
+        note_status(self->context, tq_cache_claim(self->layer->cache, cells, taken));
     }
-    layer->written[self->side] = true;
 }
 
 void run_write(host_tensor *node, int index, int count, void *data) {
@@ -57,7 +56,7 @@ void run_write(host_tensor *node, int index, int count, void *data) {
     const host_tensor *rows = self->original->src[0];
     float *widened = rows->type == HOST_F16 ? malloc((size_t)rows->ne[0] * sizeof *widened) : NULL;
     if (rows->type == HOST_F16 && !widened) {
-        step_succeeds(self, TQ_ERROR_MEMORY);
+        note_status(self->context, TQ_ERROR_MEMORY);
         return;
     }
     for (int64_t i = rows->ne[1] * index / count; i < rows->ne[1] * (index + 1) / count; i++) {
@@ -65,7 +64,7 @@ void run_write(host_tensor *node, int index, int count, void *data) {
         for (int64_t k = 0; widened && k < rows->ne[0]; k++) {
             widened[k] = tq_half_to_float(((const tq_half *)row)[k]);
         }
-        step_succeeds(self, tq_cache_write(self->layer->cache, self->side, cell_of_row(self->original, i),
+        note_status(self->context, tq_cache_write(self->layer->cache, self->side, cell_of_row(self->original, i),
                                            widened ? widened : row));
     }
     free(widened);
@@ -87,7 +86,7 @@ void run_mask_begin(host_tensor *node, int index, int count, void *data) {
     const step *self = data;
     if (index == 0) {
         const tq_mask_source source = mask_source_of(self->original);
-        step_succeeds(self, tq_mask_begin(self->mask, &source));
+        note_status(self->context, tq_mask_begin(self->mask, &source));
     }
 }
 
@@ -102,23 +101,23 @@ void run_attend(host_tensor *node, int index, int count, void *data) {
     step *self = data;
     tq_attention attention = attention_of(self->original);
     attention.mask = self->mask;
-    step_succeeds(self, tq_attend(self->layer->cache, &attention, worker_of(self, index, count)));
+    note_status(self->context, tq_attend(self->layer->cache, &attention, worker_of(self, index, count)));
     // The last thread out observes, which saves a barrier.
     if (atomic_fetch_add(&self->workers_done, 1) + 1 < count) {
         return;
     }
-    step_succeeds(self, tq_cache_observe(self->layer->cache, &attention));
+    note_status(self->context, tq_cache_observe(self->layer->cache, &attention));
     self->layer->written[TQ_KEYS] = self->layer->written[TQ_VALUES] = false;
     if (self->context->failure != TQ_OK) {
         // The graph runs on before it can fail, and some operations abort on NaN.
-        memset(self->original->data, 0, ggml_nbytes(self->original));
+        memset(self->original->data, 0, ggml.nbytes(self->original));
     }
 }
 
 void run_seal(host_tensor *node, int index, int count, void *data) {
     (void)node;
     const step *self = data;
-    step_succeeds(self, tq_cache_seal(self->unsealed->cache, worker_of(self, index, count)));
+    note_status(self->context, tq_cache_seal(self->unsealed->cache, worker_of(self, index, count)));
 }
 
 static bool pairs_halves(const host_tensor *rope) {
@@ -159,5 +158,5 @@ void run_shift(host_tensor *node, int index, int count, void *data) {
         frequencies[pair] = atan2f(first[pairs_halves(shift->rope) ? pairs : 1], first[0]);
     }
     const tq_positions positions = {shift->geometry, frequencies, shift->gains ? shift->gains->data : NULL};
-    step_succeeds(self, tq_cache_shift(self->layer->cache, shift->rope->src[1]->data, &positions));
+    note_status(self->context, tq_cache_shift(self->layer->cache, shift->rope->src[1]->data, &positions));
 }

@@ -8,7 +8,7 @@
 typedef struct {
     tq_workspace *workspace;
     int workspace_threads;
-    const struct tq_engine *engine; // for TQ weights
+    const struct tq_engine *engine; // for TQ weights in ordinary memory
     uint8_t *weight_scratch;
     atomic_int failure; // the first tq_status that was not TQ_OK
 } step_context;
@@ -42,8 +42,14 @@ typedef struct {
     };
 } step;
 
-// Records a failure for the graph to report.
-bool step_succeeds(const step *self, tq_status status);
+// Records a failure for the graph to report. Returns whether all was well.
+bool note_status(step_context *context, tq_status status);
+
+// Notes that a side of a batch is being written. Returns whether it is the first, which claims the cells.
+bool begin_write(step_context *context, packed_layer *layer, tq_side side);
+
+// -1 for a number that is no cell.
+int32_t cell_of_row(const host_tensor *write, int64_t row);
 
 host_custom_function run_claim, run_write, run_claim_and_write;
 host_custom_function run_mask_begin, run_mask_load, run_attend, run_seal;

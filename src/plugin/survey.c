@@ -10,8 +10,8 @@ static cache_buffer imagined = {.imagined = true};
 void survey_node(proxy *owner, const host_tensor *node) {
     imagined.owner = owner;
     for (int i = 0; i < HOST_SOURCES; i++) {
-        host_tensor *source = node->src[i] && node->src[i]->view_src ? node->src[i]->view_src : node->src[i];
-        if (source && source->buffer && source->buffer->buft == &owner->default_type && !source->extra) {
+        host_tensor *source = root_of(node->src[i]);
+        if (type_of(source) == &owner->default_type && !source->extra && cache_tensor_layer(source->name) >= 0) {
             cache_buffer_add(&imagined, source);
         }
     }
@@ -21,16 +21,15 @@ void survey_node(proxy *owner, const host_tensor *node) {
 }
 
 size_t survey_tensors(host_buffer_type *type, host_tensor **tensors, int count) {
-    (void)type;
     size_t other_bytes = 0;
     for (int i = 0; i < count; i++) {
         host_tensor *tensor = tensors[i];
-        if (!tensor->extra) {
+        if (!tensor->extra && !tensor->view_src && cache_tensor_layer(tensor->name) >= 0) {
             cache_buffer_add(&imagined, tensor);
         }
-        cache_tensor *entry = tensor->extra;
+        cache_tensor *entry = cache_tensor_layer(tensor->name) >= 0 ? tensor->extra : NULL;
         if (!entry || entry->surveyed) {
-            other_bytes += entry || tensor->view_src ? 0 : ggml_nbytes(tensor);
+            other_bytes += entry || tensor->view_src ? 0 : ggml.nbytes(tensor);
             continue;
         }
         entry->surveyed = true;
@@ -38,8 +37,8 @@ size_t survey_tensors(host_buffer_type *type, host_tensor **tensors, int count) 
             printf(SURVEY_PLAIN_LINE " %d %d\n", (int)(tensor->ne[1] * tensor->ne[2]), (int)tensor->nb[1]);
         } else if (entry->side == TQ_KEYS) {
             const tq_config *config = &entry->layer->config;
-            printf(SURVEY_LAYER_LINE " %d %d %d %d %d %d\n", config->cells, entry->layer_number, config->heads,
-                   config->key_size, config->value_size, config->values_in_keys);
+            printf(SURVEY_LAYER_LINE " %d %d %d %d %d %d %d\n", config->cells, entry->layer_number, config->heads,
+                   config->key_size, config->value_size, config->values_in_keys, engine_of(owner_of(type))->gpu != NULL);
         }
     }
     return other_bytes;

@@ -27,17 +27,16 @@ typedef struct {
     size_t *busy; // the count of slices that have uses, then their numbers
 } product_plan;
 
-static const host_tensor *root_of(const host_tensor *tensor) {
-    return tensor->view_src ? tensor->view_src : tensor;
-}
-
 static bool is_carrier(const host_tensor *tensor, tq_weight_type *type) {
-    const host_tensor *root = tensor ? root_of(tensor) : NULL;
+    const host_tensor *root = root_of(tensor);
     if (!root || root->type != TQ_CARRIER_TYPE || !root->data || !root->buffer) {
         return false;
     }
-    host_buffer_type *memory = root->buffer->buft;
-    return memory->is_host && memory->is_host(memory) && tq_mark_read(root->data, type);
+    if (gpu_weights_of(root)) {
+        *type = gpu_weights_of(root)->shape.type;
+        return true;
+    }
+    return ggml.backend_buft_is_host(type_of(root)) && tq_mark_read(root->data, type);
 }
 
 const host_tensor *tq_weights_of(const host_tensor *node) {
@@ -58,7 +57,7 @@ static weight_view view_of(const host_tensor *weights) {
         .first_block = weights->view_offs % root->nb[1] / TQ_CARRIER_BLOCK_BYTES,
         .blocks = (size_t)weights->ne[0] / TQ_BLOCK,
     };
-    tq_mark_read(root->data, &view.shape.type);
+    is_carrier(root, &view.shape.type);
     return view;
 }
 
@@ -104,8 +103,9 @@ bool match_weights(const host_tensor *node) {
 }
 
 void release_spare_pages(const host_tensor *node) {
-    host_tensor *root = (host_tensor *)root_of(node->src[0]);
-    if (root->extra) {
+    host_tensor *root = root_of(node->src[0]);
+    // A GPU's pinned memory, unlike the CPU's own kinds, names a device, and its pages must stay.
+    if (root->extra || ggml.backend_buft_get_device(type_of(root))) {
         return;
     }
     const weight_view view = view_of(root);
@@ -144,7 +144,7 @@ static product_plan plan_of(const host_tensor *node, uint8_t *scratch) {
 
 size_t weight_scratch_bytes(const host_tensor *node) {
     const size_t lists = vector_count(node) * sizeof(use) + (1 + 2 * slice_count(node->src[0])) * sizeof(size_t);
-    return node->op == host_ops.get_rows ? 0 : input_bytes(node) + lists;
+    return node->op == host_ops.get_rows || gpu_weights_of(node->src[0]) ? 0 : input_bytes(node) + lists;
 }
 
 bool shares_inputs(const host_tensor *node, const host_tensor *earlier) {
@@ -263,6 +263,40 @@ void run_product(host_tensor *node, int index, int count, void *data) {
     }
 }
 
+// ---- On a GPU ----
+
+// `first` is the first dimension that counts vectors.
+static tq_gpu_vectors vectors_of(const host_tensor *tensor, int first) {
+    tq_gpu_vectors vectors = {0};
+    for (int i = 0; tensor && i < 3; i++) {
+        vectors.strides[i] = tensor->nb[first + i];
+        vectors.counts[i] = (uint32_t)tensor->ne[first + i];
+    }
+    return vectors;
+}
+
+tq_weights_job gpu_job_of(const host_tensor *node) {
+    const host_tensor *weights = node->src[0];
+    const host_tensor *inputs = node->op == host_ops.get_rows ? NULL : node->src[1];
+    const host_tensor *choices = node->src[inputs ? 2 : 1];
+    const weight_view view = view_of(weights);
+    const size_t row = root_of(weights)->nb[1];
+    return (tq_weights_job){
+        .shape = {.inputs = vectors_of(inputs, 1),
+                  .outputs = vectors_of(node, 1),
+                  .choices = vectors_of(choices, 0),
+                  .first_block = (uint32_t)view.first_block,
+                  .blocks = (uint32_t)view.blocks,
+                  .first_row = (uint32_t)first_row_of(weights, 0),
+                  .rows = (uint32_t)weights->ne[1],
+                  .slices = {(uint32_t)weights->ne[2], (uint32_t)weights->ne[3]},
+                  .slice_rows = {(uint32_t)(weights->nb[2] / row), (uint32_t)(weights->nb[3] / row)}},
+        .inputs = inputs ? inputs->data : NULL,
+        .choices = choices ? choices->data : NULL,
+        .outputs = node->data,
+    };
+}
+
 // ---- Rows ----
 
 void run_look_up(host_tensor *node, int index, int count, void *data) {
@@ -276,7 +310,7 @@ void run_look_up(host_tensor *node, int index, int count, void *data) {
         const size_t slice = output / (size_t)result->ne[1];
         const int32_t row =
             *(const int32_t *)(vector_at(numbers, slice) + output % (size_t)result->ne[1] * numbers->nb[0]);
-        if (step_succeeds(self, row >= 0 && row < weights->ne[1] ? TQ_OK : TQ_ERROR_ARGUMENT)) {
+        if (note_status(self->context, row >= 0 && row < weights->ne[1] ? TQ_OK : TQ_ERROR_ARGUMENT)) {
             size_t lane = 0;
             const tq_group group = group_at(&view, first_row_of(weights, slice) + (size_t)row, &lane);
             tq_group_decode_row(group, lane, (float *)vector_at(result, output));

@@ -18,4 +18,7 @@ bool shares_inputs(const host_tensor *node, const host_tensor *earlier);
 // Gives back the pages of a tensor's carrier that its weights do not fill.
 void release_spare_pages(const host_tensor *node);
 
+// For weights that are on a GPU.
+tq_weights_job gpu_job_of(const host_tensor *node);
+
 host_custom_function run_prepare_inputs, run_product, run_look_up;

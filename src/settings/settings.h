@@ -8,8 +8,19 @@
 #define DISPLACED_BACKEND_VARIABLE "TURBOQUANT_NEXT_BACKEND" // what GGML_BACKEND_PATH named before us
 #define SURVEY_VARIABLE "TURBOQUANT_SURVEY"  // makes the plug-in print these lines while the host estimates memory:
 #define SURVEY_PLAIN_LINE "turboquant-plain" // cells, bytes per cell
-#define SURVEY_LAYER_LINE "turboquant-layer" // cells, layer, heads, key size, value size, 1 under MLA
+#define SURVEY_LAYER_LINE "turboquant-layer" // cells, layer, heads, key size, value size, 1 under MLA, 1 on a GPU
 #define LAYER_POLICY_VARIABLE "TURBO_LAYER_ADAPTIVE"
+
+#define WEIGHTS_VARIABLE "TURBOQUANT_WEIGHTS"        // set if a model has TQ weights
+#define RPC_SERVER_VARIABLE "TURBOQUANT_RPC_SERVER"  // set in an RPC server, whose allocations come with no names
+#define TRUSTED_VARIABLE "TURBOQUANT_TRUSTED_GGML"   // the version of a newer ggml that has passed the self-test
+#define SELF_TEST_VARIABLE "TURBOQUANT_SELF_TEST"    // makes the plug-in run that test, and print:
+#define SELF_TEST_LINE "turboquant-passed"
+#define PROBE_VARIABLE "TURBOQUANT_PROBE"     // makes it print these lines as it loads, with tabs between fields:
+#define PROBE_HOST_LINE "turboquant-host"     // ggml's version, its layout, 1 if it is newer than we know
+#define PROBE_DEVICE_LINE "turboquant-device" // name, 1 if used by default, free bytes, engine, route, description, problem
+#define COUNT_VARIABLE "TURBOQUANT_COUNT" // makes a backend print what its route took for single tokens:
+#define COUNT_LINE "turboquant-route"     // name, layers, waits, reads, writes, bytes
 
 #define MIB (1024.0 * 1024.0)
 
@@ -24,7 +35,8 @@ typedef struct {
 
 enum { MOST_DEVICES = TQ_TYPE_COUNT * TQ_TYPE_COUNT + 1 };
 
-// A pair's device is named as in "q8_0-turbo3".
+// A pair's device is named as in "q8_0-turbo3". Where the host has GPUs, there is also "q8_0-turbo3@CUDA0" for each,
+// and "q8_0-turbo3@CPU" for the layers that they leave.
 void pair_name(type_pair pair, char *name, size_t size);
 
 // Reads such names, separated by commas, and drops repeats. Returns their count, or -1.

@@ -40,7 +40,7 @@ def library():
         getattr(driver, name).restype = result
         getattr(driver, name).argtypes = arguments
     os.environ["TURBOQUANT_DEVICES"] = ",".join(["weights", *(f"{keys}-{values}" for keys in OURS for values in OURS)])
-    assert driver.ggml_backend_load(bytes(BUILD / "lib/libturboquant-plugin.so"))
+    assert driver.ggml_backend_load(bytes(BUILD / "lib/turboquant/libturboquant-plugin.so"))
     return driver
 
 

@@ -104,8 +104,8 @@ def test_a_host_that_cannot_load_the_plug_in_is_not_run(tmp_path):
 
 def test_paths_and_prompts_stay_text(tiny, tmp_path):
     folder = tmp_path / "it's $(here); *"
-    for part in ("bin/turboquant", "lib/libturboquant-plugin.so"):
-        (folder / part).parent.mkdir(parents=True)
+    for part in ("bin/turboquant", "lib/turboquant/libturboquant-plugin.so"):
+        (folder / part).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(BUILD / part, folder / part)
     model = Path(shutil.copy(tiny, folder / "a model.gguf"))
     result = run(

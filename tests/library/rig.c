@@ -13,26 +13,13 @@ const tq_engine *engine_at(int index) {
     return tq_engine_name(index) ? tq_engine_find(tq_engine_name(index)) : NULL;
 }
 
-static void *fresh(void *old, size_t count, size_t size) {
+void *fresh(void *old, size_t count, size_t size) {
     free(old);
     void *made = calloc(count + 1, size);
     if (!made) {
         abort();
     }
     return made;
-}
-
-static size_t row_size(const rig *host, tq_side side) {
-    const tq_config *config = &host->options.config;
-    return (size_t)config->heads * (size_t)(side == TQ_KEYS ? config->key_size : config->value_size);
-}
-
-static float *exact_row(const rig *host, tq_side side, int cell) {
-    return (side == TQ_KEYS ? host->keys : host->values) + (size_t)cell * row_size(host, side);
-}
-
-static tq_side last_side(const rig *host) {
-    return host->options.config.values_in_keys ? TQ_KEYS : TQ_VALUES;
 }
 
 static int query_heads(const rig *host) {
@@ -51,6 +38,8 @@ rig *rig_create(rig_options options) {
     config->value_size = or_default(config->value_size, config->key_size);
     config->rope.offset = config->values_in_keys ? config->value_size : 0;
     config->rope.size = or_default(config->rope.size, config->key_size - config->rope.offset);
+    config->engine = config->engine ? config->engine : getenv("TEST_ENGINE");
+    options.direct |= getenv("TEST_DIRECT") != NULL;
     options.gqa = or_default(options.gqa, 2);
     options.workers = or_default(options.workers, 1);
 
@@ -242,7 +231,7 @@ static void start_batch(rig *host, int tokens) {
     host->output = fresh(host->output, rig_output_size(host), sizeof(float));
 }
 
-static void attend_batch(rig *host, uint32_t sequences) {
+static void prepare_attention(rig *host, uint32_t sequences) {
     const rig_options *options = &host->options;
     const size_t token_size = row_size(host, TQ_KEYS) * (size_t)options->gqa;
     host->queries = fresh(host->queries, (size_t)host->tokens * token_size, sizeof(float));
@@ -263,7 +252,6 @@ static void attend_batch(rig *host, uint32_t sequences) {
         .sinks = options->sinks ? host->sinks : NULL,
         .output = host->output,
     };
-    rig_attend(host);
 }
 
 static int free_cell(const rig *host, int from) {
@@ -272,6 +260,18 @@ static int free_cell(const rig *host, int from) {
     }
     assert_true(from < host->options.config.cells);
     return from;
+}
+
+static void step_by_calls(rig *host, const int32_t *cells) {
+    assert_ok(tq_cache_claim(host->cache, cells, host->tokens));
+    for (int token = 0; token < host->tokens; token++) {
+        for (tq_side side = TQ_KEYS; side <= last_side(host); side++) {
+            assert_ok(tq_cache_write(host->cache, side, cells[token], exact_row(host, side, cells[token])));
+        }
+    }
+    rig_attend(host);
+    assert_ok(tq_cache_observe(host->cache, &host->attention));
+    on_workers(host, seal);
 }
 
 void rig_step(rig *host, uint32_t sequences, int tokens) {
@@ -286,16 +286,13 @@ void rig_step(rig *host, uint32_t sequences, int tokens) {
             make_rows(host, sequence, host->positions[cell], cell);
         }
     }
-    assert_ok(tq_cache_claim(host->cache, cells, host->tokens));
-    for (int token = 0; token < host->tokens; token++) {
-        for (tq_side side = TQ_KEYS; side <= last_side(host); side++) {
-            assert_ok(tq_cache_write(host->cache, side, cells[token], exact_row(host, side, cells[token])));
-        }
+    prepare_attention(host, sequences);
+    if (host->options.direct) {
+        step_directly(host, cells);
+    } else {
+        step_by_calls(host, cells);
     }
     free(cells);
-    attend_batch(host, sequences);
-    assert_ok(tq_cache_observe(host->cache, &host->attention));
-    on_workers(host, seal);
 }
 
 void rig_fill(rig *host, uint32_t sequences, int tokens, int batch) {
@@ -310,7 +307,8 @@ void rig_probe(rig *host, int sequence, int tokens) {
         host->token_sequences[token] = sequence;
         host->token_positions[token] = host->next_position[sequence] + token;
     }
-    attend_batch(host, 1U << sequence);
+    prepare_attention(host, 1U << sequence);
+    rig_attend(host);
 }
 
 // ---- The truth ----
@@ -488,56 +486,4 @@ void saved_free(saved_sequence *saved) {
         free(arrays[i]);
     }
     *saved = (saved_sequence){0};
-}
-
-// ---- Looking inside ----
-
-int rig_window_cells(const rig *host, int sequence) {
-    int count = 0;
-    for (int slot = 0; slot < host->cache->slot_count; slot++) {
-        count += (int)(host->members[host->cache->slots[slot].cell] >> sequence & 1);
-    }
-    return count;
-}
-
-static void check_pools(const tq_cache *cache, const int *frame_users) {
-    int *basis_users = fresh(NULL, (size_t)cache->basis_end, sizeof(int));
-    int frames = 0;
-    int bases = 0;
-    for (int frame = 1; frame < cache->frame_end; frame++) {
-        const tq_frame *entry = &cache->frames[frame];
-        assert_int_equal(entry->users, frame_users[frame]);
-        assert_int_equal(entry->basis != TQ_NONE, entry->users > 0 || entry->check);
-        frames += entry->users > 0;
-        basis_users[entry->basis == TQ_NONE ? cache->basis_end : entry->basis]++;
-    }
-    for (int lineage = 0; lineage < cache->lineage_end; lineage++) {
-        basis_users[cache->lineages[lineage].basis == TQ_NONE ? cache->basis_end : cache->lineages[lineage].basis]++;
-    }
-    for (int basis = 0; basis < cache->basis_end; basis++) {
-        assert_int_equal(cache->bases[basis].users, basis_users[basis]);
-        bases += basis_users[basis] > 0;
-    }
-    assert_int_equal(cache->frames_in_use, frames);
-    assert_int_equal(cache->basis_count, bases);
-    free(basis_users);
-}
-
-void check_bookkeeping(const tq_cache *cache) {
-    int *frame_users = fresh(NULL, TQ_TAG_SLOT, sizeof(int));
-    int slots = 0;
-    for (int slot = cache->oldest, older = TQ_NONE; slot != TQ_NONE; older = slot, slot = cache->slots[slot].newer) {
-        assert_true(slot < cache->slot_count && slots++ < cache->slot_count);
-        assert_int_equal(cache->slots[slot].older, older);
-        assert_int_equal(cache->tags[cache->slots[slot].cell], TQ_TAG_SLOT + slot);
-        frame_users[cache->slots[slot].frame]++;
-    }
-    assert_int_equal(slots, cache->slot_count);
-    for (int cell = 0; cell < cache->layout.cells; cell++) {
-        slots -= tq_tag_is_slot(cache->tags[cell]);
-        frame_users[tq_tag_is_slot(cache->tags[cell]) ? 0 : cache->tags[cell]]++;
-    }
-    assert_int_equal(slots, 0);
-    check_pools(cache, frame_users);
-    free(frame_users);
 }

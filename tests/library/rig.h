@@ -2,7 +2,7 @@
 // cache's attention with the true one. Keys and queries are seeded, with RoPE, means and uneven channels as in a model.
 #pragma once
 
-#include "cache/engine.h"
+#include "cache/mirror.h"
 
 #include <setjmp.h>
 #include <stdarg.h>
@@ -23,10 +23,11 @@
 enum { RIG_SEQUENCES = 32, RIG_WORKERS = 64 };
 
 typedef struct {
-    tq_config config; // cells, heads and sizes default to 1024, 2 and 64
+    tq_config config; // cells, heads and sizes default to 1024, 2 and 64, and the engine to $TEST_ENGINE
     int gqa;          // defaults to 2
     int workers;      // called one after another; defaults to 1
     bool threads;     // the workers run at the same time
+    bool direct; // on a GPU, steps take the direct route; $TEST_DIRECT sets it too
     bool cell_lists;  // masks list their cells, as llama.cpp's kv_rows do
     int sliding_window;
     bool non_causal;
@@ -105,6 +106,25 @@ void rig_restore(rig *host, int sequence, const saved_sequence *saved, int first
 void saved_free(saved_sequence *saved);
 
 int rig_window_cells(const rig *host, int sequence);
+
+// The step that the rig has prepared, by the direct route.
+void step_directly(rig *host, const int32_t *cells);
+
+static inline size_t row_size(const rig *host, tq_side side) {
+    const tq_config *config = &host->options.config;
+    return (size_t)config->heads * (size_t)(side == TQ_KEYS ? config->key_size : config->value_size);
+}
+
+static inline float *exact_row(const rig *host, tq_side side, int cell) {
+    return (side == TQ_KEYS ? host->keys : host->values) + (size_t)cell * row_size(host, side);
+}
+
+static inline tq_side last_side(const rig *host) {
+    return host->options.config.values_in_keys ? TQ_KEYS : TQ_VALUES;
+}
+
+// Frees `old`, and returns zeroed memory.
+void *fresh(void *old, size_t count, size_t size);
 
 // Fails the test if any count or link inside the cache is wrong.
 void check_bookkeeping(const tq_cache *cache);

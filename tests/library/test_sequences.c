@@ -115,6 +115,7 @@ static void abandoned_sequences_give_up_their_windows(void **state) {
     for (int sequence = 0; sequence < RIG_SEQUENCES; sequence++) {
         rig_step(host, 1U << sequence, 250);
     }
+    assert_ok(tq_settle(host->cache, false));
     assert_below(host->cache->slot_count, 8 * host->cache->layout.window + RIG_SEQUENCES * TQ_FIRST_TOKENS + 1);
     assert_int_equal(rig_window_cells(host, 0), TQ_FIRST_TOKENS);
     assert_below(rig_probe_error(host, 0), 0.25);

@@ -131,7 +131,8 @@ static inline void unpack_keys(const call *c, tq_basis basis, TQ_GLOBAL const ui
     }
     const uint32_t now = plane[0];
     const uint32_t before = quad > 0 ? *(plane - basis.widths[(quad - 1) / 4] * TQ_PLANE_WORDS) : 0;
-    const four_words path = {now, now << 8 | before >> 24, now << 16 | before >> 16, now << 24 | before >> 8};
+    const uint64_t both = (uint64_t)now << 32 | before;
+    const four_words path = {now, (uint32_t)(both >> 24), (uint32_t)(both >> 16), (uint32_t)(both >> 8)};
     unpack_levels(c, width, path, plane, TQ_PLANE_WORDS, (width - 1) * TQ_PLANE_WORDS, levels);
 }
 

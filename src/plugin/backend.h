@@ -1,0 +1,61 @@
+// A ggml backend on one of our devices. It runs graphs by its device's route, and hands all else to a stock backend.
+#pragma once
+
+#include "plugin/staging.h"
+#include "plugin/twins.h"
+
+// The cells that a batch writes, read back once.
+typedef struct {
+    const host_tensor *tensor;
+    staging_area area;
+    void *data;
+} held_cells;
+
+enum { CELL_LISTS = 2 * MASKS };
+
+typedef struct {
+    host_backend backend;
+    proxy *owner;
+    route way;
+    step_list list;
+
+    // A batch may reach us as several graphs.
+    bool rebuilt;                  // the scheduler has split a new graph since the last one ran
+    const host_tensor *first_node; // of a batch; NULL without a scheduler
+
+    // The rest serves the routes that cut a graph into segments.
+    host_backend *inner;
+    staging transfers;
+    staging_area mask_areas[MASKS][2];
+    held_cells cell_lists[CELL_LISTS];
+    int cell_lists_read;
+    arena segment_nodes;
+    arena cell_numbers;
+    rebinding twins;
+    host_event *events[2]; // on the direct route: the stock work is done, and ours is
+
+    long counted_layers;
+    traffic counted;
+} proxy_backend;
+
+host_backend *backend_create(host_device *device, const char *parameters);
+void backend_set_threads(host_backend *backend, int threads);
+void backend_set_abort(host_backend *backend, host_abort_function *callback, void *data);
+
+// ---- segments.c ----
+
+// Returns the stock backend's status. Our own failures are left in the list's context.
+int compute_in_segments(proxy_backend *self, const host_graph *graph);
+
+// ---- handoffs.c: our nodes between two segments ----
+
+// The writes of one layer's batch, by side, and the attention that follows them. Each may be NULL.
+typedef struct {
+    const host_tensor *writes[2];
+    host_tensor *attention;
+    bool is_last_reader;
+} layer_work;
+
+void hand_off_layer(proxy_backend *self, layer_work work);
+void hand_off_shift(proxy_backend *self, const host_tensor *last);
+void hand_off_weights(proxy_backend *self, host_tensor *node);

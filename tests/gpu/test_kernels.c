@@ -1,0 +1,248 @@
+// Checks the kernels of the GPU engine in $TEST_ENGINE against the CPU's, on the same codes. $TEST_GROUP sets the size
+// of a group, and an argument picks tests by a pattern.
+#include "gpu/mirror.h"
+#include "gpu/open.h"
+#include "gpu/weights.h"
+#include "shapes.h"
+
+#include <stdlib.h>
+
+enum { TOKENS = 420, STEPS = 6 };
+
+static tq_gpu *gpu;
+
+// Moves a cache's tiles to the CPU, whose engine then works on the same tables.
+static tq_mirror *move_to_cpu(tq_cache *cache, uint8_t *kept[2]) {
+    tq_mirror *mirror = cache->mirror;
+    assert_ok(tq_settle(cache, true));
+    tq_gpu_enter(gpu);
+    for (tq_side side = TQ_KEYS; side <= TQ_VALUES; side++) {
+        kept[side] = cache->tiles[side];
+        cache->tiles[side] = fresh(NULL, mirror->tiles[side].bytes, 1);
+        tq_gpu_download(gpu, cache->tiles[side], (tq_gpu_place){mirror->tiles[side].memory, 0}, mirror->tiles[side].bytes);
+    }
+    tq_gpu_wait(gpu);
+    tq_gpu_leave(gpu);
+    cache->mirror = NULL;
+    cache->engine = tq_engine_find("scalar");
+    return mirror;
+}
+
+static void move_to_gpu(tq_cache *cache, tq_mirror *mirror, uint8_t *kept[2]) {
+    cache->mirror = mirror;
+    cache->engine = &gpu->engine;
+    tq_gpu_enter(gpu);
+    for (tq_side side = TQ_KEYS; side <= TQ_VALUES; side++) {
+        tq_gpu_upload(gpu, (tq_gpu_place){mirror->tiles[side].memory, 0}, cache->tiles[side], mirror->tiles[side].bytes);
+        free(cache->tiles[side]);
+        cache->tiles[side] = kept[side];
+    }
+    tq_gpu_leave(gpu);
+    for (tq_table table = 0; table < TQ_TABLES; table++) {
+        mirror->changes[table] = (tq_changes){1, {{0, INT32_MAX}}};
+    }
+}
+
+static void compare(rig *host, int tokens) {
+    assert_ok(tq_settle(host->cache, false));
+    saved_sequence saved = rig_save(host, 0);
+    rig_probe(host, 0, tokens);
+    float *found = rig_copy_output(host);
+    uint8_t *kept[2];
+    tq_mirror *mirror = move_to_cpu(host->cache, kept);
+    rig_attend(host);
+    saved_sequence reference = rig_save(host, 0);
+    move_to_gpu(host->cache, mirror, kept);
+    assert_below(relative_distance(found, host->output, rig_output_size(host)), KERNEL_ERROR);
+    assert_same_rows(host, &saved, &reference);
+    saved_free(&saved);
+    saved_free(&reference);
+    free(found);
+}
+
+// The CPU and both routes take turns at writing, so each engine reads what the other coded.
+void check_case(rig_options options, double error_limit) {
+    options.config.cells = 2 * TOKENS;
+    options.config.heads = options.config.heads ? options.config.heads : 1;
+    rig *host = rig_create(options);
+    host->style[1] = 1;
+    host->cache->layout.window = TQ_TILE;
+    for (int step = 0; step < STEPS; step++) {
+        uint8_t *kept[2];
+        tq_mirror *mirror = step == 3 ? move_to_cpu(host->cache, kept) : NULL;
+        host->options.direct = step % 2 == 0;
+        rig_step(host, step == 4 ? 3 : 1, TOKENS / STEPS);
+        if (mirror) {
+            move_to_gpu(host->cache, mirror, kept);
+        }
+    }
+    assert_true(rig_window_cells(host, 0) < TOKENS / 2);
+    compare(host, 1);
+    compare(host, 3);
+    if (host->cache->layout.keys.size > 0) {
+        rig_shift(host, 0, TOKENS / 4, 5000, true);
+    }
+    compare(host, 19);
+    assert_below(rig_error(host), 1.3 * error_limit);
+    saved_sequence saved = rig_save(host, 0);
+    rig_restore(host, 0, &saved, 300);
+    saved_free(&saved);
+    compare(host, 19);
+    // Rows of 32 values have no room for a label, and are coded once more.
+    assert_below(rig_error(host), (host->options.config.key_size > 32 ? 1.3 : 2.5) * error_limit);
+    rig_destroy(host);
+}
+
+// Small enough for Oclgrind, and it reaches every branch that shares memory among threads.
+static void a_small_case_of_each_format_agrees_with_the_reference(void **state) {
+    (void)state;
+    const tq_config cases[] = {
+        {TQ_TURBO3, TQ_TURBO3_5, .key_size = 32, .value_size = 48},
+        {TQ_F16, TQ_Q8_0, .key_size = 16},
+        {TQ_Q8_0, TQ_F16, .key_size = 16},
+        {TQ_TURBO4, .key_size = 32, .value_size = 16, .values_in_keys = true},
+    };
+    for (int i = 0; i < COUNT(cases); i++) {
+        rig_options options = {.config = cases[i], .gqa = 1, .direct = true, .sinks = true, .alibi_bias = (float)i};
+        options.config.cells = 256;
+        options.config.heads = 1;
+        rig *host = rig_create(options);
+        host->cache->layout.window = host->cache->layout.frame_length = TQ_SEAL_BATCH;
+        rig_fill(host, 1, 48, 24);
+        rig_shift(host, 0, 20, 9, true);
+        compare(host, 2);
+        rig_destroy(host);
+    }
+}
+
+static void the_search_finds_codes_as_good_as_the_cpus(void **state) {
+    (void)state;
+    for (tq_type type = TQ_TURBO2; type <= TQ_Q8_0; type++) {
+        double errors[2] = {0};
+        for (int on_gpu = 0; on_gpu < 2; on_gpu++) {
+            rig *host = rig_create((rig_options){.config = {type, type, .engine = on_gpu ? gpu->name : "scalar"}});
+            rig_fill(host, 1, 768, 256);
+            uint8_t *kept[2];
+            tq_mirror *mirror = on_gpu ? move_to_cpu(host->cache, kept) : NULL;
+            errors[on_gpu] = rig_probe_error(host, 0);
+            if (mirror) {
+                move_to_gpu(host->cache, mirror, kept);
+            }
+            rig_destroy(host);
+        }
+        assert_below(fabs(errors[1] / errors[0] - 1), 0.02);
+    }
+}
+
+static void a_batch_larger_than_the_scratch_is_taken_in_parts(void **state) {
+    (void)state;
+    rig *host = rig_create((rig_options){.config = {TQ_TURBO3, TQ_TURBO3, 256, 1, 16, 256}, .gqa = 64});
+    rig_step(host, 1, 200);
+    assert_true((size_t)rig_output_size(host) * sizeof(float) > TQ_GPU_SCRATCH_BYTES);
+    assert_below(rig_error(host), 0.02);
+    rig_destroy(host);
+}
+
+static void devices_with_little_local_memory_serve_large_heads_or_refuse_them(void **state) {
+    (void)state;
+    const size_t local_bytes = gpu->local_bytes;
+    tq_cache *cache = NULL;
+    gpu->local_bytes = 32 << 10;
+    check_case((rig_options){.config = {TQ_TURBO3, .key_size = 576, .value_size = 512, .values_in_keys = true}}, 0.25);
+    const tq_status status = tq_cache_create(&(tq_config){TQ_TURBO3, TQ_TURBO3, 256, 1, 768, 768, .engine = gpu->name}, &cache);
+    gpu->local_bytes = local_bytes;
+    assert_int_equal(status, TQ_ERROR_ENGINE);
+}
+
+// ---- Weights ----
+
+enum { ROWS = 75, BLOCKS = 7, COLUMNS = BLOCKS * TQ_BLOCK, MATRICES = 3, VECTORS = 11 };
+
+static tq_gpu_weights random_weights(tq_weight_type type, float *decoded) {
+    const tq_matrix_shape shape = {type, ROWS, BLOCKS};
+    const size_t row_bytes = BLOCKS * tq_block_bytes(type);
+    uint8_t *blocks = fresh(NULL, (size_t)MATRICES * ROWS, row_bytes);
+    uint8_t *tensor = fresh(NULL, tq_mark_offset(shape, MATRICES), 1);
+    for (int i = 0; i < MATRICES * ROWS * COLUMNS; i++) {
+        decoded[i] = gaussian((uint64_t)i);
+    }
+    gpu->engine.encode_weights(type, decoded, (size_t)MATRICES * ROWS, COLUMNS, NULL, blocks);
+    tq_blocks_decode(type, blocks, (size_t)MATRICES * ROWS * BLOCKS, decoded);
+    for (size_t matrix = 0; matrix < MATRICES; matrix++) {
+        for (size_t row = 0; row < ROWS; row += TQ_GROUP) {
+            tq_group_pack((tq_group){type, blocks + (matrix * ROWS + row) * row_bytes, tq_group_rows(shape, row), BLOCKS},
+                          tensor + tq_group_offset(shape, matrix, row));
+        }
+    }
+    tq_gpu_weights weights;
+    assert_ok(tq_gpu_weights_load(gpu, shape, MATRICES, tensor, &weights));
+    assert_int_equal(weights.array.bytes, (size_t)MATRICES * ROWS * row_bytes);
+    free(blocks);
+    free(tensor);
+    return weights;
+}
+
+static tq_gpu_vectors dense(uint32_t first, uint32_t second, size_t bytes) {
+    return (tq_gpu_vectors){{bytes, bytes * first, bytes * first * second}, {first, second, 1}, 0};
+}
+
+// A view that leaves out the first block and the first five rows of each matrix.
+static void weights_agree_with_their_decoded_rows(void **state) {
+    (void)state;
+    enum { SKIPPED = 5, VIEW_ROWS = ROWS - SKIPPED, VIEW_COLUMNS = COLUMNS - TQ_BLOCK, OUTPUTS = VECTORS * MATRICES };
+    static float decoded[MATRICES][ROWS][COLUMNS];
+    static float inputs[OUTPUTS][VIEW_COLUMNS];
+    static float found[OUTPUTS * VIEW_COLUMNS];
+    static float expected[OUTPUTS * VIEW_COLUMNS];
+    int32_t choices[OUTPUTS];
+    for (int i = 0; i < OUTPUTS * VIEW_COLUMNS; i++) {
+        inputs[i / VIEW_COLUMNS][i % VIEW_COLUMNS] = gaussian(~(uint64_t)i);
+    }
+    for (int trial = 0; trial < 3 * TQ_WEIGHT_TYPES; trial++) {
+        const enum { PLAIN, EXPERTS, LOOK_UP } kind = trial % 3;
+        const int size = kind == LOOK_UP ? VIEW_COLUMNS : VIEW_ROWS;
+        tq_gpu_weights weights = random_weights((tq_weight_type)(trial / 3), decoded[0][0]);
+        tq_weights_job job = {.shape = {.outputs = dense(VECTORS, MATRICES, (size_t)size * sizeof(float)),
+                                        .first_block = 1, .blocks = BLOCKS - 1, .first_row = SKIPPED, .rows = VIEW_ROWS,
+                                        .slices = {MATRICES, 1}, .slice_rows = {ROWS, 0}},
+                              .inputs = kind == LOOK_UP ? NULL : inputs, .choices = choices, .outputs = found};
+        job.shape.inputs = kind == LOOK_UP ? job.shape.inputs : dense(VECTORS, MATRICES, sizeof inputs[0]);
+        job.shape.choices = kind == PLAIN ? job.shape.choices : dense(VECTORS, MATRICES, sizeof *choices);
+        for (int output = 0; output < OUTPUTS; output++) {
+            choices[output] = kind == EXPERTS ? output % (MATRICES + 1) - 1 : output * 13 % VIEW_ROWS;
+            const int matrix = kind == EXPERTS ? choices[output] : output / VECTORS;
+            for (int i = 0; i < size; i++) {
+                expected[output * size + i] =
+                    kind == LOOK_UP ? decoded[matrix][SKIPPED + choices[output]][TQ_BLOCK + i]
+                    : matrix < 0    ? 0
+                                    : gpu->engine.dot(decoded[matrix][SKIPPED + i] + TQ_BLOCK, inputs[output], VIEW_COLUMNS);
+            }
+        }
+        assert_ok(tq_gpu_weights_run(&weights, &job, (tq_handover){0}));
+        assert_below(relative_distance(found, expected, (size_t)OUTPUTS * (size_t)size), kind == LOOK_UP ? 1e-6 : 0.015);
+        tq_gpu_weights_release(&weights);
+    }
+}
+
+int main(int argc, char **argv) {
+    const char *engine = getenv("TEST_ENGINE");
+    const char *group = getenv("TEST_GROUP");
+    gpu = engine ? tq_gpu_open(engine) : NULL;
+    if (!gpu || gpu->failed) {
+        print_error("TEST_ENGINE names no GPU engine that works: %s\n", gpu ? gpu->problem : "");
+        return EXIT_FAILURE;
+    }
+    gpu->group_size = group ? (int)strtol(group, NULL, 10) : gpu->group_size;
+    gpu->compute_units = TQ_MAX(gpu->compute_units, 8); // so that contexts are split
+    print_message("%s, groups of %d\n", gpu->description, gpu->group_size);
+    const struct CMUnitTest tests[] = {
+        SHAPE_TESTS,
+        cmocka_unit_test(a_small_case_of_each_format_agrees_with_the_reference),
+        cmocka_unit_test(the_search_finds_codes_as_good_as_the_cpus),
+        cmocka_unit_test(a_batch_larger_than_the_scratch_is_taken_in_parts),
+        cmocka_unit_test(devices_with_little_local_memory_serve_large_heads_or_refuse_them),
+        cmocka_unit_test(weights_agree_with_their_decoded_rows),
+    };
+    cmocka_set_test_filter(argc > 1 ? argv[1] : NULL);
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
