@@ -1,8 +1,6 @@
 cmake_minimum_required(VERSION 3.18)
 project(turboquant VERSION 0.1.0 LANGUAGES C)
 
-include(GNUInstallDirs)
-
 option(TQ_TESTS "Build the tests, which need cmocka" OFF)
 option(TQ_OPENCL_TESTS "Also test the GPU kernels on OpenCL, which needs a device such as PoCL, and Oclgrind" OFF)
 set(TQ_HOST "" CACHE PATH "The folder that tools/host.sh filled, for the tests that need llama.cpp")
@@ -18,9 +16,14 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bin)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/lib)
 
-add_compile_options(-Wall -Wextra -Werror -ffp-contract=fast -fno-math-errno -fno-strict-aliasing)
+# A newer compiler's new warning must not stop a user's install.
+add_compile_options(-Wall -Wextra $<$<BOOL:${TQ_TESTS}>:-Werror> -ffp-contract=fast -fno-math-errno -fno-strict-aliasing)
 add_compile_definitions(_GNU_SOURCE TQ_BUILDING_SHARED TQ_VERSION="${PROJECT_VERSION}")
 include_directories(include src)
+if(MINGW)
+    # GCC does not align the stack for AVX on Windows.
+    add_compile_options($<$<COMPILE_LANGUAGE:C>:-Wa,-muse-unaligned-vector-move>)
+endif()
 foreach(sanitizer ${TQ_SANITIZE})
     add_compile_options(-g -O1 -fsanitize=${sanitizer} -fno-sanitize-recover=all)
     add_link_options(-fsanitize=${sanitizer})
@@ -66,6 +69,7 @@ if(WIN32)
     set(system src/system/windows)
     set(system_resources ${system}/command.rc)
     add_link_options(-static)
+    set(CMAKE_C_USE_RESPONSE_FILE_FOR_INCLUDES OFF) # so that compile_commands.json is whole
 else()
     set(system src/system/posix)
 endif()
@@ -83,13 +87,14 @@ target_link_libraries(internal PRIVATE core engines ${levels} PUBLIC ${system_li
 
 add_library(turboquant SHARED)
 target_link_libraries(turboquant PRIVATE core engines ${levels} ${system_libraries})
-target_include_directories(turboquant INTERFACE $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-set_target_properties(turboquant PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
 
 file(GLOB plugin_sources CONFIGURE_DEPENDS src/plugin/*.c)
 add_library(plugin MODULE ${plugin_sources} src/settings/settings.c)
 target_link_libraries(plugin PRIVATE internal)
 set_target_properties(plugin PROPERTIES OUTPUT_NAME turboquant-plugin LIBRARY_OUTPUT_DIRECTORY lib/turboquant)
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+    target_link_options(plugin PRIVATE -Wl,--exclude-libs,ALL)
+endif()
 
 file(GLOB command_sources CONFIGURE_DEPENDS src/cli/*.c)
 add_executable(command ${command_sources} ${system}/os.c ${system_resources} src/settings/settings.c)
@@ -97,8 +102,13 @@ target_compile_definitions(command PRIVATE TQ_HOST_FOLDER="llama.cpp-v1.0.0" TQ_
 target_link_libraries(command PRIVATE internal)
 set_target_properties(command PROPERTIES OUTPUT_NAME turboquant)
 
-configure_file(tools/host.sh share/turboquant/host.sh COPYONLY)
-configure_file(tools/need.sh share/turboquant/need.sh COPYONLY)
+set(host_scripts tools/host.sh tools/need.sh)
+foreach(script ${host_scripts})
+    get_filename_component(name ${script} NAME)
+    configure_file(${script} share/turboquant/${name} COPYONLY)
+endforeach()
+
+include(cmake/install.cmake)
 
 if(TQ_TESTS)
     enable_testing()

@@ -10,7 +10,8 @@ build = cmake -S . -B $(1) $(2) >/dev/null && cmake --build $(1) --parallel $(JO
 # $(call get_model,NAME,FILE,OPTIONS)
 get_model = test -f "$(CACHE)/models/$(2)" || "$(PYTHON)" tools/get_model.py $(1) "$(HOST)/source" "$(CACHE)/models/$(2)" $(3)
 
-.PHONY: all host python model demo test test-build test-library test-sanitizers test-arm test-host soak fuzz clean
+.PHONY: all host python model demo packages gpu-check gpu-check-programs soak fuzz clean
+.PHONY: test test-build test-library test-sanitizers test-host test-gpu test-arm test-windows test-system
 .NOTPARALLEL:
 
 all:
@@ -34,6 +35,21 @@ model: host python
 demo: all model
 	@"$(PYTHON)" tools/demo.py "$(CACHE)/models/SmolLM2-135M-Instruct.gguf" "$(HOST)/source"
 
+packages: python
+	@$(call build,build/release)
+	rm -rf build/packages
+	cpack --config build/release/CPackConfig.cmake -G "DEB;TGZ" -B build/packages
+	"$(PYTHON)" -m pip wheel --quiet --disable-pip-version-check --no-deps --wheel-dir build/packages .
+
+# A machine with no tools or network needs build/gpu-check, from `make gpu-check-programs` elsewhere, and PREBUILT=1.
+gpu-check: $(if $(PREBUILT),,gpu-check-programs)
+	@sh tools/gpu_check.sh build/gpu-check "$$MODEL"
+
+gpu-check-programs:
+	@sh tools/need.sh cc cmake cmocka
+	@$(call build,build,-DTQ_TESTS=ON) --target gpu_check_programs
+	@cmake --install build --component gpu_check --prefix build/gpu-check --strip >/dev/null
+
 test: test-library test-sanitizers test-host
 
 test-build: host
@@ -41,24 +57,44 @@ test-build: host
 	@$(call build,build,-DTQ_TESTS=ON -DTQ_HOST="$(HOST)" $(TEST_OPTIONS))
 
 test-library: test-build
-	ctest --test-dir build --output-on-failure --no-tests=error --parallel $(JOBS)
+	ctest --test-dir build --output-on-failure --no-tests=error --parallel $(JOBS) -E opencl
 
 test-sanitizers:
 	@sh tools/need.sh cc cmake cmocka
 	@$(call build,build/asan,-DTQ_TESTS=ON -DTQ_SANITIZE="address;undefined")
-	ctest --test-dir build/asan --output-on-failure --no-tests=error --parallel $(JOBS)
+	ctest --test-dir build/asan --output-on-failure --no-tests=error --parallel $(JOBS) -E "hip|kernels_on"
 	@$(call build,build/tsan,-DTQ_TESTS=ON -DTQ_SANITIZE=thread) --target test_threads
 	ctest --test-dir build/tsan --output-on-failure --no-tests=error -R threads
-
-# NEON under qemu. Needs Debian's gcc-aarch64-linux-gnu, libcmocka-dev:arm64 and qemu-user.
-test-arm:
-	@$(call build,build/arm,-DTQ_TESTS=ON --toolchain tests/aarch64.cmake)
-	ctest --test-dir build/arm --output-on-failure --no-tests=error --parallel $(JOBS) -R "engines|weights"
 
 test-host: test-build model
 	@$(call get_model,HuggingFaceTB/SmolVLM-256M-Instruct,SmolVLM-256M-Instruct.gguf)
 	@$(call get_model,HuggingFaceTB/SmolVLM-256M-Instruct,mmproj-SmolVLM-256M-Instruct.gguf,--mmproj)
 	"$(PYTHON)" -m pytest
+	LD_LIBRARY_PATH=build/doubles/cuda TURBOQUANT_NEXT_BACKEND=build/doubles/cuda/libbackend.so TEST_DEVICE=@CUDA1 \
+	    "$(PYTHON)" -m pytest tests/host/test_architectures.py -k "family or cannot_be_packed"
+
+# The rest need the Debian packages that .ci/run installs. This one also needs nvcc.
+test-gpu: TEST_OPTIONS += -DTQ_OPENCL_TESTS=ON
+test-gpu: test-build model
+	ctest --test-dir build --output-on-failure --no-tests=error --parallel $(JOBS) -R opencl
+	TURBOQUANT_ENGINE=opencl "$(PYTHON)" -m pytest tests/host/test_state.py -k "shift_matches or twenty_saves"
+	"$(PYTHON)" -m pip install --quiet --disable-pip-version-check nvidia-cuda-nvdisasm
+	"$(PYTHON)" tools/kernel_report.py build/kernels.cl
+
+test-arm:
+	@$(call build,build/arm,-DTQ_TESTS=ON --toolchain cmake/aarch64.cmake)
+	ctest --test-dir build/arm --output-on-failure --no-tests=error --parallel $(JOBS) -R "engines|weights"
+
+test-windows: test-build model
+	@sh tools/windows.sh "$(HOST)-windows"
+	@$(call build,build/windows,-DTQ_TESTS=ON --toolchain cmake/mingw.cmake -DCMAKE_PREFIX_PATH="$(HOST)-windows/cmocka")
+	cp "$(HOST)-windows"/cmocka/bin/*.dll build/windows/bin/
+	export WINEPREFIX="$(CURDIR)/build/windows/wine" WINEDEBUG=-all && wine wineboot >/dev/null 2>&1 && \
+	    ctest --test-dir build/windows --output-on-failure --no-tests=error --parallel $(JOBS)
+	"$(PYTHON)" -m pytest tests/system/test_windows.py
+
+test-system: test-build model packages
+	"$(PYTHON)" -m pytest tests/system --ignore tests/system/test_windows.py
 
 soak: test-build model
 	SOAK_SECONDS=600 "$(PYTHON)" -m pytest -s tests/host/test_soak.py

@@ -55,8 +55,8 @@ TQ_API tq_status tq_type_parse(const char *name, tq_type *type);
 TQ_API const char *tq_engine_name(int index);
 
 // The engine that `name` selects here, or NULL if there is none. NULL, "" and "cpu" select the fastest CPU engine.
-// "cuda", "hip" and "opencl" select a GPU: the first, or after a colon one by its number, PCI address or name. The first
-// use of a GPU compiles its kernels and checks them against the CPU's.
+// "cuda", "hip" and "opencl" select a GPU: the first, or after a colon one by its number, PCI address or name. The
+// first use of a GPU compiles its kernels and checks them against the CPU's.
 TQ_API const char *tq_engine_resolve(const char *name);
 
 // Why `name` selects no engine, or why its GPU has failed since. NULL if all is well.

@@ -78,7 +78,8 @@ FIELD(host_buffer_table, ggml_backend_buffer_i, set_tensor);
 FIELD(host_buffer_table, ggml_backend_buffer_i, get_tensor);
 FIELD(host_buffer_table, ggml_backend_buffer_i, cpy_tensor);
 FIELD(host_buffer_table, ggml_backend_buffer_i, clear);
-SAME(sizeof(struct ggml_backend_buffer_i) + offsetof(host_buffer_fields, context), offsetof(struct ggml_backend_buffer, context));
+SAME(sizeof(struct ggml_backend_buffer_i) + offsetof(host_buffer_fields, context),
+     offsetof(struct ggml_backend_buffer, context));
 
 SAME_SIZE(host_event, ggml_backend_event);
 FIELD(host_event, ggml_backend_event, context);

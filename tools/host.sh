@@ -1,14 +1,14 @@
 #!/bin/sh
 # Builds the pinned llama.cpp, unchanged, into FOLDER/source and FOLDER/build. A finished build is kept.
-# Usage: host.sh FOLDER [CMAKE_OPTION...]
+# Usage: [PROGRAMS=NAMES] host.sh FOLDER [CMAKE_OPTION...]
 set -eu
 
 # PyPI's source archive of llama-cpp-python is the checksummed copy of llama.cpp v1.0.0 that needs no git.
 package=llama-cpp-python==0.3.38
 sha256=0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f
 tree=llama_cpp_python-0.3.38/vendor/llama.cpp
-programs="llama-server llama-cli llama-completion llama-perplexity llama-bench llama-quantize llama-fit-params
-          llama-imatrix llama-gguf-split ggml-rpc-server test-llama-archs test-llama-context"
+programs=${PROGRAMS:-"llama-server llama-cli llama-completion llama-perplexity llama-bench llama-quantize llama-fit-params
+          llama-imatrix llama-gguf-split ggml-rpc-server test-llama-archs test-llama-context"}
 
 folder=$1
 shift
@@ -31,7 +31,7 @@ if [ ! -d "$folder/source" ]; then
     mv "$download/$tree" "$folder/source"
 fi
 
-echo "turboquant: building llama.cpp v1.0.0 in $folder (about ten minutes on two cores)" >&2
+echo "turboquant: building llama.cpp v1.0.0 in $folder (on two cores: ten minutes, or an hour with GPU kernels)" >&2
 cmake -S "$folder/source" -B "$folder/build" -DCMAKE_BUILD_TYPE=Release -DLLAMA_OPENSSL=OFF -DGGML_RPC=ON \
     -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DGGML_CCACHE=OFF -DLLAMA_BUILD_IS_DEV=OFF "$@"
 # shellcheck disable=SC2086

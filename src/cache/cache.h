@@ -62,7 +62,7 @@ struct tq_cache {
     tq_tag *tags;
 
     tq_slot *slots;
-    uint8_t *slot_rows; // [slot]: the keys of each head, then the values
+    uint8_t *slot_rows;    // [slot]: the keys of each head, then the values
     tq_half *passing_rows; // a key and a value on their way back into the window
     int slot_count;
     int slot_peak; // slots whose memory is committed

@@ -110,7 +110,8 @@ tq_label tq_label_read(const tq_cache *cache, tq_side side, const tq_half *row) 
     return (tq_label){TQ_FROM_ZERO, TQ_TAG_EMPTY};
 }
 
-void tq_label_scales(const tq_cache *cache, tq_side side, tq_side stored, int head, const tq_half *row, uint8_t *scales) {
+void tq_label_scales(const tq_cache *cache, tq_side side, tq_side stored, int head, const tq_half *row,
+                     uint8_t *scales) {
     const tq_half *bits = row + scales_position(cache, side, stored, head);
     for (int i = 0; i < scale_count(cache, stored); i++, bits += scale_bits(stored)) {
         scales[i] = (uint8_t)get_bits(bits, scale_bits(stored));

@@ -17,4 +17,5 @@ void tq_label_write(tq_cache *cache, tq_side side, int cell, const uint8_t *scal
 tq_label tq_label_read(const tq_cache *cache, tq_side side, const tq_half *row);
 
 // The scales of one head and stored side, from a row that was sealed.
-void tq_label_scales(const tq_cache *cache, tq_side side, tq_side stored, int head, const tq_half *row, uint8_t *scales);
+void tq_label_scales(const tq_cache *cache, tq_side side, tq_side stored, int head, const tq_half *row,
+                     uint8_t *scales);

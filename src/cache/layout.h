@@ -12,7 +12,7 @@ enum {
     TQ_SEAL_BATCH = 16,
 };
 
-_Static_assert(TQ_MAX_BANDS * TQ_BAND == TQ_MAX_HEAD_SIZE, "the largest head has that many bands");
+_Static_assert(TQ_MAX_BANDS *TQ_BAND == TQ_MAX_HEAD_SIZE, "the largest head has that many bands");
 
 typedef struct {
     tq_side_layout keys;

@@ -33,7 +33,8 @@ static inline size_t tq_scales_per_head(const tq_cache *cache) {
 }
 
 static inline size_t tq_scales_offset(const tq_cache *cache, tq_side stored, int head) {
-    return stored == TQ_KEYS ? (size_t)head * tq_scales_per_head(cache) : (size_t)(head + 1) * tq_scales_per_head(cache) - 1;
+    return stored == TQ_KEYS ? (size_t)head * tq_scales_per_head(cache)
+                             : (size_t)(head + 1) * tq_scales_per_head(cache) - 1;
 }
 
 // A failure stays with the cache, whose later calls do nothing and return it.

@@ -67,8 +67,7 @@ static void count_slots_to_seal(tq_cache *cache) {
         kept += lineage->recent - lineage->to_seal;
         sequences += lineage->slots > 0;
     }
-    for (int idle;
-         kept > (running + IDLE_WINDOWS) * window && (idle = longest_idle(cache, true)) != TQ_NONE;) {
+    for (int idle; kept > (running + IDLE_WINDOWS) * window && (idle = longest_idle(cache, true)) != TQ_NONE;) {
         kept -= cache->lineages[idle].recent - cache->lineages[idle].to_seal;
         cache->lineages[idle].to_seal = cache->lineages[idle].recent;
     }

@@ -51,8 +51,8 @@ typedef enum { TQ_PLANES, TQ_BYTES, TQ_HALVES } tq_format;
 
 typedef struct {
     tq_format format;
-    int size;          // channels stored for one head
-    int planes;        // the sum of its bands' widths, for TQ_PLANES
+    int size;            // channels stored for one head
+    int planes;          // the sum of its bands' widths, for TQ_PLANES
     uint32_t row_bytes;  // of one head in the window, and in a tile of rows
     uint32_t tile_bytes; // of one head
 } tq_side_layout;

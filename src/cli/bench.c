@@ -68,7 +68,8 @@ static bench_case read_case(const char *const values[DIMENSIONS]) {
                quoted(values[TYPES]));
     }
     if (!tq_engine_resolve(shape.engine)) {
-        refuse("the engine %s cannot run here (%s); use cpu or all", quoted(shape.engine), tq_engine_problem(shape.engine));
+        refuse("the engine %s cannot run here (%s); use cpu or all", quoted(shape.engine),
+               tq_engine_problem(shape.engine));
     }
     return shape;
 }
@@ -210,7 +211,8 @@ int command_bench(list arguments) {
     check_request(&asked);
     const char *forced = getenv(ENGINE_VARIABLE);
     const char *const defaults[DIMENSIONS] = {"turbo3",
- forced && *forced && strcmp(forced, "cpu") != 0 ? forced : tq_engine_name(0),
+                                              forced && *forced && strcmp(forced, "cpu") != 0 ? forced
+                                                                                              : tq_engine_name(0),
                                               "128",
                                               "8",
                                               "4",

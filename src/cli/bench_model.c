@@ -77,8 +77,8 @@ static speeds time_depth(const model_bench *request, const contender *who, const
     }
     PUSH(&test, "-p", format("%d", PROMPT_TOKENS), "-n", format("%d", GENERATED_TOKENS), "-d", depth);
     const char *output = run_bench(request, who, test);
-    return (speeds){strtod(strstr(output, "\"avg_ts\":") + strlen("\"avg_ts\":"), NULL), last_number_after(output, "\"avg_ts\":"),
-                    route_cost_in(output)};
+    return (speeds){strtod(strstr(output, "\"avg_ts\":") + strlen("\"avg_ts\":"), NULL),
+                    last_number_after(output, "\"avg_ts\":"), route_cost_in(output)};
 }
 
 static int list_contenders(const model_bench *request, contender *all) {
@@ -103,11 +103,12 @@ static void print_speeds(const char *name, int depth, speeds found, speeds stock
     const double *counts = found.route.counts;
     if (!json_separator) {
         printf("%-18s %8d %22s %12.2f %9.2f\n", name, depth,
-               found.prefill > 0 ? format("%12.2f %9.2f", found.prefill, found.prefill / stock.prefill) : "", found.decode,
-               found.decode / stock.decode);
+               found.prefill > 0 ? format("%12.2f %9.2f", found.prefill, found.prefill / stock.prefill) : "",
+               found.decode, found.decode / stock.decode);
         return;
     }
-    printf("%s\n  {\"cache\": \"%s\", \"depth\": %d, \"prefill_tokens_per_second\": %s, \"decode_tokens_per_second\": %.3f",
+    printf("%s\n  {\"cache\": \"%s\", \"depth\": %d, \"prefill_tokens_per_second\": %s, \"decode_tokens_per_second\": "
+           "%.3f",
            json_separator, name, depth, found.prefill > 0 ? format("%.3f", found.prefill) : "null", found.decode);
     if (found.route.name) {
         printf(", \"route\": \"%s\", \"waits_per_layer\": %.3f, \"reads_per_layer\": %.3f, \"writes_per_layer\": %.3f, "
@@ -120,7 +121,8 @@ static void print_speeds(const char *name, int depth, speeds found, speeds stock
 static const char *route_row(const char *name, int depth, speeds found, speeds stock, int layers) {
     const double *counts = found.route.counts;
     return format("%-18s %8d %7s %6.2f %6.2f %6.2f %8.1f %10.1f %10.1f", name, depth, found.route.name, counts[WAITS],
-                  counts[READS], counts[WRITES], counts[BYTES] / 1024, 1e6 / found.decode / layers, 1e6 / stock.decode / layers);
+                  counts[READS], counts[WRITES], counts[BYTES] / 1024, 1e6 / found.decode / layers,
+                  1e6 / stock.decode / layers);
 }
 
 void time_model(const model_bench *request, plot *figure) {
@@ -141,7 +143,8 @@ void time_model(const model_bench *request, plot *figure) {
             print_speeds(all[i].name, cells, found, stock, !request->json ? NULL : depth + i ? "," : "[");
             fflush(stdout);
             plot_add(figure, (plot_point){all[i].name, NULL, cells, found.decode});
-            PUSH(&route_rows, found.route.name ? route_row(all[i].name, cells, found, stock, count_layers(request->model)) : NULL);
+            PUSH(&route_rows,
+                 found.route.name ? route_row(all[i].name, cells, found, stock, count_layers(request->model)) : NULL);
         }
     }
     if (request->json) {

@@ -37,7 +37,8 @@ static bool is_wanted(int backend, const char *asked) {
     const bool has_compiler = search_path(backends[backend].compiler);
     const bool has_driver = has_compiler && tq_library_open(backends[backend].driver);
     if (has_compiler && !has_driver) {
-        note("%s is installed and %s is not, so %s is passed over", backends[backend].compiler, backends[backend].driver, backends[backend].name);
+        note("%s is installed and %s is not, so %s is passed over", backends[backend].compiler,
+             backends[backend].driver, backends[backend].name);
     }
     return has_driver;
 }
@@ -57,17 +58,20 @@ int command_host(list arguments) {
     }
     const char *shell = search_path("sh");
     if (!shell) {
-        fail("building llama.cpp needs a POSIX shell; on Windows, unpack one of llama.cpp's own releases and put it on PATH");
+        fail("building llama.cpp needs a POSIX shell; on Windows, unpack one of llama.cpp's own releases and put it on "
+             "PATH");
     }
     int backend = 0;
     while (backend < CPU && !is_wanted(backend, asked)) {
         backend++;
     }
     if (backend < CPU && !search_path(backends[backend].compiler)) {
-        fail("%s needs %s on PATH; install that toolkit, or use --backend cpu", backends[backend].name, backends[backend].compiler);
+        fail("%s needs %s on PATH; install that toolkit, or use --backend cpu", backends[backend].name,
+             backends[backend].compiler);
     }
     list command = {0};
-    PUSH(&command, shell, own_file("../share/turboquant/host.sh"), host_folder(backends[backend].name), backends[backend].option);
+    PUSH(&command, shell, own_file("../share/turboquant/host.sh"), host_folder(backends[backend].name),
+         backends[backend].option);
     if (!dry_run) {
         replace_process(command);
     }

@@ -19,4 +19,5 @@ int command_doctor(list arguments);
 int command_env(list arguments);
 int command_host(list arguments);
 
-extern const char eval_help[], size_help[], bench_help[], quantize_help[], convert_help[], doctor_help[], env_help[], host_help[];
+extern const char eval_help[], size_help[], bench_help[], quantize_help[], convert_help[], doctor_help[], env_help[],
+    host_help[];

@@ -8,7 +8,8 @@ const char doctor_help[] =
     "usage: turboquant doctor [PROGRAM]\n"
     "\n"
     "Shows the llama.cpp that would be used, its tables and devices, and the engine for each. Runs a self-test in it,\n"
-    "and says how to fix what is wrong. PROGRAM is llama-server by default. The exit status is 1 if a launch would fail.\n"
+    "and says how to fix what is wrong. PROGRAM is llama-server by default. The exit status is 1 if a launch would "
+    "fail.\n"
     "\n"
     "    turboquant doctor ~/llama.cpp/build/bin/llama-server\n";
 
@@ -25,9 +26,10 @@ static int show_fault(const char *label, const char *fault, const char *fix) {
 
 static int show_device(const stock_device *device) {
     if (!*device->engine) {
-        return show_fault(device->name, format("%s; no engine works: %s", device->description, device->problem),
-                          "install the GPU's run-time compiler (NVRTC, hipRTC) or its OpenCL driver, or set " ENGINE_VARIABLE
-                          "=cpu to keep the cache in RAM");
+        return show_fault(
+            device->name, format("%s; no engine works: %s", device->description, device->problem),
+            "install the GPU's run-time compiler (NVRTC, hipRTC) or its OpenCL driver, or set " ENGINE_VARIABLE
+            "=cpu to keep the cache in RAM");
     }
     show(device->name, format("%s; engine %s, %s route", device->description, device->engine, device->route));
     if (*device->problem) {
@@ -37,7 +39,8 @@ static int show_device(const stock_device *device) {
 }
 
 int command_doctor(list arguments) {
-    static const char NEW_HOST[] = "`turboquant host` builds a llama.cpp that works; put it first on PATH, or give its path";
+    static const char NEW_HOST[] =
+        "`turboquant host` builds a llama.cpp that works; put it first on PATH, or give its path";
     if (arguments.count > 1 || (arguments.count == 1 && arguments.items[0][0] == '-')) {
         refuse("doctor takes one program, as in: turboquant doctor llama-server");
     }
@@ -54,7 +57,8 @@ int command_doctor(list arguments) {
     if (host.fault) {
         return show_fault("tables", host.fault, NEW_HOST);
     }
-    show("tables", format("ggml %s%s, laid out as since %s", host.version, host.is_newer ? " (newer than we know)" : "", host.layout));
+    show("tables", format("ggml %s%s, laid out as since %s", host.version, host.is_newer ? " (newer than we know)" : "",
+                          host.layout));
     const char *fault = run_self_test(program);
     int status = fault ? show_fault("self-test", fault, NEW_HOST) : 0;
     if (!fault) {

@@ -9,7 +9,8 @@
 const char env_help[] =
     "usage: turboquant env [PROGRAM] [--format FORMAT] [llama.cpp flags]\n"
     "\n"
-    "Prints the variables that make llama.cpp pack its cache when something else starts it. PROGRAM is llama-server by\n"
+    "Prints the variables that make llama.cpp pack its cache when something else starts it. PROGRAM is llama-server "
+    "by\n"
     "default. Give the flags for cache types, devices and layers here and not to the program, where they would\n"
     "override the variables. A partial -ngl needs -m too.\n"
     "\n"
@@ -40,7 +41,7 @@ static const char *setting_in(const char *form, const char *name, const char *va
     }
     return strcmp(form, "sh") == 0           ? format("export %s=%s", name, quoted(value))
            : strcmp(form, "powershell") == 0 ? format("$env:%s = '%s'", name, escaped(value, "'", 0))
-           : strcmp(form, "systemd") == 0    ? format("Environment=\"%s\"", escaped(escaped(both, "\\\"", '\\'), "%", 0))
+           : strcmp(form, "systemd") == 0 ? format("Environment=\"%s\"", escaped(escaped(both, "\\\"", '\\'), "%", 0))
            : strcmp(form, "llama-swap") == 0 ? format("  - %s", json_quoted(both))
            : strcmp(form, "json") == 0       ? format("  %s: %s", json_quoted(name), json_quoted(value))
                                              : both;
@@ -67,11 +68,13 @@ int command_env(list arguments) {
         refuse("%s reads no variables; start it as: turboquant %s ...", name_of(program), quoted(program));
     }
     if (has_tq_weights(asked.values[OPTION_MODEL]) || has_tq_weights(asked.values[OPTION_DRAFT_MODEL])) {
-        refuse("TQ weights need the launcher; have the front end start `turboquant %s`, or use `turboquant convert`", name_of(program));
+        refuse("TQ weights need the launcher; have the front end start `turboquant %s`, or use `turboquant convert`",
+               name_of(program));
     }
     const list command = prepare_launch(program, flags);
     if (command.count > 1 + unmanaged.count) {
-        note("llama.cpp has no variable for a draft's device; also give it -devd %s", quoted(command.items[command.count - 1]));
+        note("llama.cpp has no variable for a draft's device; also give it -devd %s",
+             quoted(command.items[command.count - 1]));
     }
     list lines = {0};
     const list names = variables_set();
@@ -80,7 +83,10 @@ int command_env(list arguments) {
         PUSH(&lines, value ? setting_in(form, names.items[i], value) : NULL);
     }
     const bool is_json = strcmp(form, "json") == 0;
-    printf("%s%s\n%s", is_json ? "{\n" : strcmp(form, "llama-swap") == 0 ? "env:\n" : "", join(lines, is_json ? ",\n" : "\n"),
-           is_json ? "}\n" : "");
+    printf("%s%s\n%s",
+           is_json                           ? "{\n"
+           : strcmp(form, "llama-swap") == 0 ? "env:\n"
+                                             : "",
+           join(lines, is_json ? ",\n" : "\n"), is_json ? "}\n" : "");
     return 0;
 }

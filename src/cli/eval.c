@@ -276,7 +276,8 @@ static void check_request(const request *asked, const char *folder) {
     const uint64_t vocabulary = gguf_number(&header, "tokenizer.ggml.tokens", 0);
     const double needed = (double)(vocabulary + 8) * asked->context + MIB;
     if ((double)free_disk_bytes(folder) < needed) {
-        fail("the reference logits need %.0f MiB, and %s has %.0f free; set " OS_TEMPORARY_VARIABLE " to another folder or use a smaller "
+        fail("the reference logits need %.0f MiB, and %s has %.0f free; set " OS_TEMPORARY_VARIABLE
+             " to another folder or use a smaller "
              "-c",
              needed / MIB, quoted(folder), (double)free_disk_bytes(folder) / MIB);
     }

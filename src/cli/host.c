@@ -30,7 +30,8 @@ char *find_program(const char *name) {
     char *found = try_find_program(name);
     if (!found) {
         note(name_of(name) != name ? "%s is not a program that can be run; give the path of one of llama.cpp's"
-                                   : "%s is neither a subcommand nor a program on PATH; give its path, or build llama.cpp with `turboquant host`",
+                                   : "%s is neither a subcommand nor a program on PATH; give its path, or build "
+                                     "llama.cpp with `turboquant host`",
              quoted(name));
         exit(EXIT_NOT_FOUND);
     }

@@ -1,8 +1,8 @@
 #include "cli/hosted.h"
 
 #include "cli/probe.h"
-#include "cli/rewrite.h"
 #include "cli/processes.h"
+#include "cli/rewrite.h"
 #include "codec/numbers.h"
 #include "settings/settings.h"
 #include "weights/matrix.h"

@@ -17,7 +17,8 @@ static void give_notes(const char *program, const options *asked, list pairs) {
         note("the server also keeps idle prompts in RAM as f16, up to 8192 MiB; --cache-ram sets that limit");
     }
     if (any_packs(pairs) && asked->values[OPTION_RPC]) {
-        note("only local layers are packed here; a server packs its own if it was started as `turboquant ggml-rpc-server`");
+        note("only local layers are packed here; a server packs its own if it was started as `turboquant "
+             "ggml-rpc-server`");
     }
 }
 

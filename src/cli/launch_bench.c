@@ -1,6 +1,6 @@
-// turboquant llama-bench ARGS...: llama-bench takes lists and reads no variables. Each combination of cache and placement
-// is planned as a launch would be. Those that one llama-bench cannot tell apart get runs of their own, whose output is
-// joined.
+// turboquant llama-bench ARGS...: llama-bench takes lists and reads no variables. Each combination of cache and
+// placement is planned as a launch would be. Those that one llama-bench cannot tell apart get runs of their own, whose
+// output is joined.
 #include "cli/commands.h"
 #include "cli/host.h"
 #include "cli/hosted.h"
@@ -12,7 +12,7 @@
 enum { MOST_COMBINATIONS = 10000 };
 
 // The lists that we combine. The last changes fastest.
-static const option varied[] = {OPTION_MODEL,      OPTION_DEVICE,       OPTION_LAYERS, OPTION_SPLIT_MODE,
+static const option varied[] = {OPTION_MODEL,    OPTION_DEVICE,       OPTION_LAYERS, OPTION_SPLIT_MODE,
                                 OPTION_MAIN_GPU, OPTION_TENSOR_SPLIT, OPTION_KEYS,   OPTION_VALUES};
 
 enum { VARIED = sizeof varied / sizeof *varied };
@@ -99,7 +99,8 @@ static void join_runs(run_list *runs, option listed) {
         for (bool same = false; place < kept && !same; place += !same) {
             same = !value == !runs->items[place].values[listed];
             for (int k = 0; k < VARIED; k++) {
-                same &= varied[k] == listed || is_same(runs->items[i].values[varied[k]], runs->items[place].values[varied[k]]);
+                same &= varied[k] == listed ||
+                        is_same(runs->items[i].values[varied[k]], runs->items[place].values[varied[k]]);
             }
         }
         const char **joined = &runs->items[place].values[listed];
@@ -114,7 +115,9 @@ static void join_runs(run_list *runs, option listed) {
 
 static run_list plan_runs(const bench_arguments *read, list *pairs) {
     const options environment = options_from_environment();
-    options base = {.values = {[OPTION_KEYS] = environment.values[OPTION_KEYS], [OPTION_VALUES] = environment.values[OPTION_VALUES]}};
+    options base = {
+        .values = {
+            [OPTION_KEYS] = environment.values[OPTION_KEYS], [OPTION_VALUES] = environment.values[OPTION_VALUES]}};
     base.values[OPTION_RPC] = read->values[OPTION_RPC].count ? join(read->values[OPTION_RPC], ",") : NULL;
     run_list runs = {.count = 1};
     for (int i = 0; i < VARIED; i++) {

@@ -23,7 +23,8 @@ list prepare_rpc_server(const char *program, list arguments) {
     }
     const cache_choice cache = choose_cache(asked.values[OPTION_KEYS], asked.values[OPTION_VALUES]);
     if (!cache.packed) {
-        refuse("an RPC server's clients choose stock types themselves; name a turbo type, or start it without turboquant");
+        refuse(
+            "an RPC server's clients choose stock types themselves; name a turbo type, or start it without turboquant");
     }
     check_environment();
     const host_facts *host = launched_host(NULL);

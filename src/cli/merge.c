@@ -19,7 +19,8 @@ static list all_columns(list outputs) {
             if (index_of(columns, own.items[i]) < 0) {
                 const int place = i > 0 ? index_of(columns, own.items[i - 1]) + 1 : 0;
                 push(&columns, own.items[i]);
-                memmove(columns.items + place + 1, columns.items + place, (size_t)(columns.count - 1 - place) * sizeof(char *));
+                memmove(columns.items + place + 1, columns.items + place,
+                        (size_t)(columns.count - 1 - place) * sizeof(char *));
                 columns.items[place] = own.items[i];
             }
         }

@@ -104,7 +104,9 @@ void place_on_pair(const options *asked, role which, const char *pair, options *
     int total = 0;
     const int offloaded = offloaded_layers(asked, which, &total);
     const bool has_tq = has_tq_weights(asked->values[which.model]);
-    const bool has_gpus = !launched_host(asked->values[OPTION_RPC])->devices[launched_host(asked->values[OPTION_RPC])->device_count - 1].remote;
+    const bool has_gpus = !launched_host(asked->values[OPTION_RPC])
+                               ->devices[launched_host(asked->values[OPTION_RPC])->device_count - 1]
+                               .remote;
     if (is_draft && offloaded > 0) {
         refuse("a draft with a packed cache cannot be split between the CPU and a GPU; use -ngld 0 or -ngld 999");
     }

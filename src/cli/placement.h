@@ -1,5 +1,6 @@
 // Which device gets which layers. Each local device that stock llama.cpp would use is replaced by ours in front of it.
-// llama.cpp leaves layers to the CPU by a path that we cannot stand in, so the CPU becomes a first device, with a share.
+// llama.cpp leaves layers to the CPU by a path that we cannot stand in, so the CPU becomes a first device, with a
+// share.
 #pragma once
 
 #include "cli/options.h"

@@ -67,8 +67,9 @@ cache_choice choose_cache(const char *keys, const char *values) {
 void check_supported(const options *asked, bool packs) {
     const char *const *values = asked->values;
     if (packs && is_off(values[OPTION_OFFLOAD])) {
-        refuse("-nkvo (--no-kv-offload) would leave the cache uncompressed; drop it, and beside a GPU set " ENGINE_VARIABLE
-               "=cpu to keep the cache in RAM");
+        refuse(
+            "-nkvo (--no-kv-offload) would leave the cache uncompressed; drop it, and beside a GPU set " ENGINE_VARIABLE
+            "=cpu to keep the cache in RAM");
     }
     if (packs && is_off(values[OPTION_FLASH])) {
         refuse("-fa off would leave the cache uncompressed; use -fa on");
@@ -77,7 +78,8 @@ void check_supported(const options *asked, bool packs) {
         refuse("-fa takes on, off or auto, not %s; use -fa on", quoted(values[OPTION_FLASH]));
     }
     if (values[OPTION_SPLIT_MODE] && is_one_of(lower_case(values[OPTION_SPLIT_MODE]), "row tensor")) {
-        refuse("-sm %s cannot split a packed cache or TQ weights; use -sm layer", lower_case(values[OPTION_SPLIT_MODE]));
+        refuse("-sm %s cannot split a packed cache or TQ weights; use -sm layer",
+               lower_case(values[OPTION_SPLIT_MODE]));
     }
     if (values[OPTION_MOE_CACHE] && !is_off(values[OPTION_MOE_CACHE])) {
         refuse("--moe-cache-mib does not work with our devices; use --moe-cache-mib 0");
@@ -108,7 +110,8 @@ void check_environment(void) {
     }
     checked = true;
     if (!tq_level_find(engine) && !is_one_of(lower_case(split(engine, ':').items[0]), "cuda hip opencl")) {
-        refuse(ENGINE_VARIABLE "=%s cannot run here; use cpu, %s, cuda, hip or opencl", quoted(engine), join(engine_names(), ", "));
+        refuse(ENGINE_VARIABLE "=%s cannot run here; use cpu, %s, cuda, hip or opencl", quoted(engine),
+               join(engine_names(), ", "));
     }
     if (layer_policy() < 0) {
         refuse(LAYER_POLICY_VARIABLE " takes the number of a mode: 0, 1, 2, 5, 6 or 7");

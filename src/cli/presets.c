@@ -1,8 +1,8 @@
 #include "cli/presets.h"
 
+#include "cli/files.h"
 #include "cli/hosted.h"
 #include "cli/plan.h"
-#include "cli/files.h"
 
 #include <string.h>
 
@@ -15,8 +15,11 @@ typedef struct {
 } section;
 
 // What llama.cpp does when an option is not given, for a stock section to override the variables that we set.
-static const char *const stock_defaults[MANAGED_OPTIONS] = {
-    [OPTION_LAYERS] = "auto", [OPTION_FLASH] = "auto", [OPTION_FIT] = "on", [OPTION_SPLIT_MODE] = "layer", [OPTION_TENSOR_SPLIT] = "0"};
+static const char *const stock_defaults[MANAGED_OPTIONS] = {[OPTION_LAYERS] = "auto",
+                                                            [OPTION_FLASH] = "auto",
+                                                            [OPTION_FIT] = "on",
+                                                            [OPTION_SPLIT_MODE] = "layer",
+                                                            [OPTION_TENSOR_SPLIT] = "0"};
 
 static bool is_shared(const section *part) {
     return part->header && strcmp(trimmed(part->header + 1, strcspn(part->header + 1, "]")), "*") == 0;

@@ -20,7 +20,9 @@ static captured trial_run(const char *program, const char *servers, const char *
     PUSH(&options.variables, format("%s=1", mode), DEVICES_VARIABLE "=turbo4-turbo4");
     // A turbo type there would stop the program, and one of our devices does not exist yet.
     push_each(&options.variables, (const char *const *)split("LLAMA_ARG_CACHE_TYPE_K LLAMA_ARG_CACHE_TYPE_V "
-                                                             "LLAMA_ARG_DEVICE LLAMA_ARG_RPC", ' ').items);
+                                                             "LLAMA_ARG_DEVICE LLAMA_ARG_RPC",
+                                                             ' ')
+                                      .items);
     load_plugin_with((list){0});
     return capture(command, options);
 }
@@ -49,9 +51,9 @@ static void read_line(host_facts *host, const char *line) {
         host->layout = fields.items[2];
         host->is_newer = fields.items[3][0] == '1';
     } else if (fields.count == DEVICE_FIELDS && strcmp(fields.items[0], PROBE_DEVICE_LINE) == 0) {
-        *(host->cpu.name ? &host->devices[host->device_count++] : &host->cpu) = (stock_device){
-            fields.items[1], fields.items[2][0] == '1', false,           strtod(fields.items[3], NULL),
-            fields.items[4], fields.items[5],           fields.items[6], fields.items[7]};
+        *(host->cpu.name ? &host->devices[host->device_count++] : &host->cpu) =
+            (stock_device){fields.items[1], fields.items[2][0] == '1', false,           strtod(fields.items[3], NULL),
+                           fields.items[4], fields.items[5],           fields.items[6], fields.items[7]};
     } else if (free_part && strncmp(line, "RPC", 3) == 0) {
         int place = host->device_count++;
         for (; place > 0 && !host->devices[place - 1].remote; place--) {
@@ -70,12 +72,14 @@ static host_facts read_facts(const char *program, const char *servers) {
     host_facts host = {.devices = allocate((size_t)lines.count, sizeof *host.devices)};
     for (int i = 0; i < lines.count; i++) {
         // Splitting has trimmed the tab before an empty last field.
-        read_line(&host, split(lines.items[i], '\t').count == DEVICE_FIELDS - 1 ? format("%s\t", lines.items[i]) : lines.items[i]);
+        read_line(&host, split(lines.items[i], '\t').count == DEVICE_FIELDS - 1 ? format("%s\t", lines.items[i])
+                                                                                : lines.items[i]);
     }
     if (!host.cpu.name) {
         host.fault = fault_in(run) ? fault_in(run)
                                    : format("it does not load plug-ins, so it is static or older than b8738. Asked for "
-                                            "its devices, it said:%s", last_lines(run.output));
+                                            "its devices, it said:%s",
+                                            last_lines(run.output));
     } else if (servers && (host.device_count == 0 || !host.devices[0].remote)) {
         fail("llama.cpp finds no device at --rpc %s:%s", quoted(servers), last_lines(run.output));
     }
@@ -87,7 +91,8 @@ static const char *test_once(const char *program, const char *version) {
     const char *library = find_library_of(program, "ggml-base");
     const uint64_t stamp = tq_mix(tq_mix(file_stamp(program) + hash_of(version)) + file_stamp(plugin_path())) +
                            (library ? file_stamp(library) : 0);
-    const char *path = cache_path(format("hosts/%016llx", (unsigned long long)(stamp + hash_of(absolute_path(program)))));
+    const char *path =
+        cache_path(format("hosts/%016llx", (unsigned long long)(stamp + hash_of(absolute_path(program)))));
     const gguf_span kept = try_map_file(path);
     if (kept.data) {
         return kept.size ? format("%.*s", (int)kept.size, (const char *)kept.data) : NULL;
@@ -132,9 +137,10 @@ const host_facts *launched_host(const char *servers) {
         host = probe_host(launched, servers);
     }
     if (host.fault) {
-        fail("%s cannot load the plug-in: %s\n`turboquant host` builds a llama.cpp that can. Or use a stock cache: -ctk "
-             "q8_0 -ctv q8_0",
-             quoted(launched), host.fault);
+        fail(
+            "%s cannot load the plug-in: %s\n`turboquant host` builds a llama.cpp that can. Or use a stock cache: -ctk "
+            "q8_0 -ctv q8_0",
+            quoted(launched), host.fault);
     }
     return &host;
 }

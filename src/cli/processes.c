@@ -36,7 +36,8 @@ void *load_library_of(const char *program, const char *stem) {
     const char *path = find_library_of(program, stem);
     void *library = path ? tq_library_open(path) : NULL;
     if (!library) {
-        fail("%s comes without the library %s; `turboquant host` builds a llama.cpp that has it", quoted(program), stem);
+        fail("%s comes without the library %s; `turboquant host` builds a llama.cpp that has it", quoted(program),
+             stem);
     }
     return library;
 }

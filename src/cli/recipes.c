@@ -114,8 +114,7 @@ static tensor_type wanted_type(const recipe *rules, const model *source, const g
         return rules->output_type;
     }
     for (size_t i = 0; !rules->pure && i < rules->override_count; i++) {
-        if (rules->overrides[i].type != rules->base &&
-            os_matches(rules->overrides[i].pattern, tensor->name)) {
+        if (rules->overrides[i].type != rules->base && os_matches(rules->overrides[i].pattern, tensor->name)) {
             return rules->overrides[i].type;
         }
     }

@@ -8,7 +8,7 @@ typedef struct {
     TQ_GLOBAL uint16_t *order;
     TQ_GLOBAL uint16_t *weights; // bfloat16, with the rotation's random signs
     TQ_GLOBAL uint16_t *offsets; // f16
-    TQ_GLOBAL uint16_t *rungs; // per band: its usual scale, on the ladder of numbers.h
+    TQ_GLOBAL uint16_t *rungs;   // per band: its usual scale, on the ladder of numbers.h
     TQ_GLOBAL uint16_t *widths;
 } tq_basis;
 

@@ -226,7 +226,8 @@ static inline void bias_scores(state *s) {
             const bool seen = has(&s->block.seen[row], i);
             biases[i] = seen ? tq_mask_bias(attention->mask, s->task->slice, s->tokens[row], cell, &guess) : 0;
         }
-        const float slope = tq_alibi_slope(attention->alibi_bias, attention->heads, tq_task_query_head(s->task, row)) * (float)M_LOG2E;
+        const float slope =
+            tq_alibi_slope(attention->alibi_bias, attention->heads, tq_task_query_head(s->task, row)) * (float)M_LOG2E;
         for (int i = 0; i < TQ_TILE; i++) {
             s->scores[row][i] += biases[i] * slope;
         }

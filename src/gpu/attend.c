@@ -110,15 +110,20 @@ void tq_gpu_attend_bound(const tq_cache *cache, const tq_attention *attention, t
     const int chunks = mask->source.slices * cache->layout.heads * plan->chunks;
     const int room = TQ_GPU_SCRATCH_BYTES / (plan->chunk_rows * (size + 2) * (int)sizeof(float));
     const int blocks = plan->mask_tiles + TQ_CEIL_DIV(cache->slot_count, TQ_TILE);
-    const int useful = TQ_MIN(gpu->compute_units * GROUPS_PER_UNIT / chunks, TQ_CEIL_DIV(blocks, LEAST_BLOCKS_PER_SPLIT));
+    const int useful =
+        TQ_MIN(gpu->compute_units * GROUPS_PER_UNIT / chunks, TQ_CEIL_DIV(blocks, LEAST_BLOCKS_PER_SPLIT));
     plan->splits = TQ_CLAMP(useful, 1, TQ_MIN(room, MOST_SPLITS));
 
-    const tq_kernel kernel = plan->chunk_rows == 4 ? TQ_KERNEL_attend4 : plan->chunk_rows == 8 ? TQ_KERNEL_attend8 : TQ_KERNEL_attend16;
-    const size_t local_words = (size_t)tq_gpu_locals_for(plan->chunk_rows, plan->stage_lines, &launch->arguments.cache).end;
+    const tq_kernel kernel = plan->chunk_rows == 4   ? TQ_KERNEL_attend4
+                             : plan->chunk_rows == 8 ? TQ_KERNEL_attend8
+                                                     : TQ_KERNEL_attend16;
+    const size_t local_words =
+        (size_t)tq_gpu_locals_for(plan->chunk_rows, plan->stage_lines, &launch->arguments.cache).end;
     for (; plan->first_chunk < chunks; plan->first_chunk += room / plan->splits) {
         const size_t count = (size_t)TQ_MIN(chunks - plan->first_chunk, room / plan->splits);
         tq_gpu_run(gpu, launch, kernel, count * (size_t)plan->splits, local_words);
-        tq_gpu_run(gpu, launch, TQ_KERNEL_finish, count * (size_t)plan->chunk_rows, (size_t)size + 2 * (size_t)plan->splits);
+        tq_gpu_run(gpu, launch, TQ_KERNEL_finish, count * (size_t)plan->chunk_rows,
+                   (size_t)size + 2 * (size_t)plan->splits);
     }
 }
 
@@ -126,9 +131,11 @@ void tq_gpu_attend(const tq_cache *cache, const tq_attention *attention) {
     tq_gpu *gpu = cache->mirror->gpu;
     const tq_mask_source *source = &attention->mask->source;
     const float *last = tq_query(attention, source->slices - 1, source->tokens - 1, attention->heads - 1);
-    const size_t query_floats = (size_t)(last - attention->queries) + (size_t)(cache->layout.shared + cache->layout.keys.size);
+    const size_t query_floats =
+        (size_t)(last - attention->queries) + (size_t)(cache->layout.shared + cache->layout.keys.size);
     const size_t head_bytes = (size_t)attention->heads * sizeof(float);
-    const size_t output_bytes = (size_t)source->slices * (size_t)source->tokens * (size_t)cache->layout.values.size * head_bytes;
+    const size_t output_bytes =
+        (size_t)source->slices * (size_t)source->tokens * (size_t)cache->layout.values.size * head_bytes;
     tq_gpu_launch launch;
     if (tq_mirror_begin(cache, &launch) &&
         tq_mirror_check(cache, tq_gpu_stage(gpu, &launch, 0, attention->queries, query_floats * sizeof(float)) &&

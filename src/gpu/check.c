@@ -5,7 +5,15 @@
 
 #include <stdlib.h>
 
-enum { SIZE = 32, GROUP = 4, CELLS = 256, PROBES = 3, MOST_TOKENS = 3, QUERY = GROUP * SIZE, BLOCKS = SIZE * 2 / TQ_BLOCK };
+enum {
+    SIZE = 32,
+    GROUP = 4,
+    CELLS = 256,
+    PROBES = 3,
+    MOST_TOKENS = 3,
+    QUERY = GROUP * SIZE,
+    BLOCKS = SIZE * 2 / TQ_BLOCK
+};
 
 // Rounding may send the search down another path for a few rows. A wrong kernel is off by far more.
 static const double TOLERANCE = 0.08;
@@ -93,7 +101,9 @@ static tq_status live(trial *work, const tq_engine *engine, const tq_config *con
         cache->layout.window = TQ_TILE;
         status = (which ? write_on_gpu : write_on_cpu)(work, cache, &attention);
     }
-    status = status == TQ_OK ? tq_cache_shift(cache, work->moves, &(tq_positions){config->rope, work->frequencies, NULL}) : status;
+    status = status == TQ_OK
+                 ? tq_cache_shift(cache, work->moves, &(tq_positions){config->rope, work->frequencies, NULL})
+                 : status;
     for (int i = 0; status == TQ_OK && i < 4; i++) {
         const tq_side side = (tq_side)(i % 2);
         status = i < 2 ? tq_cache_export(cache, side, 0, CELLS, work->exported[side][0])
@@ -113,7 +123,8 @@ static void check_cache(tq_gpu *gpu, trial *work, tq_type keys, tq_type values) 
     tq_status status = live(work, tq_level_find("cpu"), &config);
     status = status == TQ_OK ? live(work, &gpu->engine, &config) : status;
     const char *fault = status != TQ_OK ? tq_status_text(status)
-                        : !agree(work->decoded[1], work->decoded[0], 2 * CELLS * SIZE) ? "its rows differ from the CPU's"
+                        : !agree(work->decoded[1], work->decoded[0], 2 * CELLS * SIZE)
+                            ? "its rows differ from the CPU's"
                         : !agree(work->outputs[1][0][0], work->outputs[0][0][0], PROBES * MOST_TOKENS * QUERY)
                             ? "its attention differs from the CPU's"
                             : NULL;

@@ -30,8 +30,8 @@ static const char *const library_names[2][2] = {
     {TQ_BY_SYSTEM("libcuda.so.1", "libcuda.dylib", "nvcuda.dll"),
      TQ_BY_SYSTEM("libnvrtc.so.13 libnvrtc.so.12 libnvrtc.so.11.2 /usr/local/cuda/lib64/libnvrtc.so", "libnvrtc.dylib",
                   "nvrtc64_130_0.dll nvrtc64_120_0.dll nvrtc64_112_0.dll")},
-    {TQ_BY_SYSTEM("libamdhip64.so.7 libamdhip64.so.6 libamdhip64.so.5 /opt/rocm/lib/libamdhip64.so", "libamdhip64.dylib",
-                  "amdhip64_7.dll amdhip64_6.dll"),
+    {TQ_BY_SYSTEM("libamdhip64.so.7 libamdhip64.so.6 libamdhip64.so.5 /opt/rocm/lib/libamdhip64.so",
+                  "libamdhip64.dylib", "amdhip64_7.dll amdhip64_6.dll"),
      TQ_BY_SYSTEM("libhiprtc.so.7 libhiprtc.so.6 libhiprtc.so.5 /opt/rocm/lib/libhiprtc.so", "libhiprtc.dylib",
                   "hiprtc0700.dll hiprtc0604.dll hiprtc0602.dll hiprtc0601.dll")},
 };
@@ -91,7 +91,8 @@ static bool pick_device(tq_gpu *gpu, const char *place) {
     }
     for (int i = 0; i < count; i++) {
         char address[48] = "";
-        if (CALL(get_device, &STATE->device, i) && CALL(get_name, gpu->description, sizeof gpu->description, STATE->device) &&
+        if (CALL(get_device, &STATE->device, i) &&
+            CALL(get_name, gpu->description, sizeof gpu->description, STATE->device) &&
             CALL(get_address, address, sizeof address, STATE->device) &&
             tq_gpu_place_names(place, i, address, gpu->description)) {
             return true;
@@ -133,7 +134,8 @@ static tq_machine_code compile(tq_gpu *gpu, const char *target) {
         code.data = calloc(code.bytes + 1, 1);
     }
     if (!code.data || (compiled ? calls->get_code : calls->get_log)(program, code.data) != 0 || !compiled) {
-        tq_gpu_fail(gpu, "the kernels do not compile for %s: %s", gpu->description, code.data && !compiled ? code.data : "");
+        tq_gpu_fail(gpu, "the kernels do not compile for %s: %s", gpu->description,
+                    code.data && !compiled ? code.data : "");
     }
     calls->destroy_program(&program);
     return code;
@@ -172,7 +174,8 @@ static void open_device(tq_gpu *gpu, const char *place) {
     }
     STATE->is_hip = gpu->driver == &tq_driver_hip;
     load(gpu);
-    if (gpu->failed || !pick_device(gpu, place) || !(STATE->is_hip || CALL(retain_context, &STATE->context, STATE->device))) {
+    if (gpu->failed || !pick_device(gpu, place) ||
+        !(STATE->is_hip || CALL(retain_context, &STATE->context, STATE->device))) {
         return;
     }
     gpu->local_bytes = LOCAL_BYTES;

@@ -20,6 +20,9 @@ void tq_handover_end(tq_gpu *gpu, tq_handover handover) {
     if (handover.done && !gpu->failed) {
         gpu->driver->record_event(gpu, handover.done);
     }
+    if (gpu->failed) {
+        tq_gpu_wait(gpu); // no event keeps the host from freeing what our queued work uses
+    }
 }
 
 static tq_gpu_rows describe_rows(const tq_cache *cache, const tq_direct_step *step, tq_side stored) {

@@ -17,14 +17,17 @@ static FILE *open_file(const char *key, const char *mode) {
     const char *folder = getenv(TQ_KERNEL_CACHE_VARIABLE);
     const uint64_t name = tq_hash(tq_hash(0, tq_kernel_source, strlen(tq_kernel_source)), key, strlen(key));
     char path[LONGEST_PATH];
-    const bool named = folder && *folder && snprintf(path, sizeof path, "%s/%016llx", folder, (unsigned long long)name) < LONGEST_PATH;
+    const bool named =
+        folder && *folder && snprintf(path, sizeof path, "%s/%016llx", folder, (unsigned long long)name) < LONGEST_PATH;
     return named ? fopen(path, mode) : NULL;
 }
 
 tq_machine_code tq_kernel_cache_read(const char *key) {
     FILE *file = open_file(key, "rb");
     header found = {0};
-    char *data = file && fread(&found, sizeof found, 1, file) == 1 && found.bytes <= LARGEST_CODE ? malloc(found.bytes + 1) : NULL;
+    char *data = file && fread(&found, sizeof found, 1, file) == 1 && found.bytes <= LARGEST_CODE
+                     ? malloc(found.bytes + 1)
+                     : NULL;
     if (data && (fread(data, 1, found.bytes, file) != found.bytes || tq_hash(0, data, found.bytes) != found.hash)) {
         free(data);
         data = NULL;

@@ -15,8 +15,12 @@ typedef struct {
 } table_view;
 
 static size_t entry_bytes(const tq_layout *layout, tq_table table) {
-    const size_t bytes[TQ_TABLES] = {sizeof(tq_tag),      sizeof(tq_slot),     layout->slot_bytes,
-                                     sizeof(tq_frame),    layout->frame_bytes, layout->basis_bytes,
+    const size_t bytes[TQ_TABLES] = {sizeof(tq_tag),
+                                     sizeof(tq_slot),
+                                     layout->slot_bytes,
+                                     sizeof(tq_frame),
+                                     layout->frame_bytes,
+                                     layout->basis_bytes,
                                      2 * sizeof(float) * (size_t)layout->keys.size};
     return bytes[table];
 }
@@ -27,7 +31,8 @@ static table_view view_of(const tq_cache *cache, tq_table table) {
     const int used[TQ_TABLES] = {cache->layout.cells, cache->slot_count, cache->slot_count,         cache->frame_end,
                                  cache->frame_end,    cache->basis_end,  cache->frequencies != NULL};
     const size_t turn_bytes = sizeof(float) * (size_t)(cache->layout.rope.size / 2 + cache->layout.keys.size);
-    return (table_view){data[table], table == TQ_TABLE_TURNS ? turn_bytes : entry_bytes(&cache->layout, table), used[table]};
+    return (table_view){data[table], table == TQ_TABLE_TURNS ? turn_bytes : entry_bytes(&cache->layout, table),
+                        used[table]};
 }
 
 static void usual_capacities(const tq_layout *layout, int batch, int capacities[TQ_TABLES]) {
@@ -91,7 +96,8 @@ static void grow_tables(const tq_cache *cache) {
     int capacities[TQ_TABLES];
     for (tq_table table = 0; table < TQ_TABLES; table++) {
         const int used = view_of(cache, table).used;
-        capacities[table] = used > cache->mirror->capacities[table] ? used + used / 4 : cache->mirror->capacities[table];
+        capacities[table] =
+            used > cache->mirror->capacities[table] ? used + used / 4 : cache->mirror->capacities[table];
     }
     if (memcmp(capacities, cache->mirror->capacities, sizeof capacities) != 0) {
         resize_tables(cache, capacities);
@@ -254,8 +260,9 @@ static tq_status create(tq_cache *cache) {
     int capacities[TQ_TABLES];
     usual_capacities(&cache->layout, TQ_USUAL_BATCH, capacities);
     tq_gpu_enter(mirror->gpu);
-    if (tq_mirror_check(cache, tq_gpu_fit(mirror->gpu, &mirror->tiles[TQ_KEYS], tile_bytes(&cache->layout, TQ_KEYS)) &&
-                                   tq_gpu_fit(mirror->gpu, &mirror->tiles[TQ_VALUES], tile_bytes(&cache->layout, TQ_VALUES)))) {
+    if (tq_mirror_check(
+            cache, tq_gpu_fit(mirror->gpu, &mirror->tiles[TQ_KEYS], tile_bytes(&cache->layout, TQ_KEYS)) &&
+                       tq_gpu_fit(mirror->gpu, &mirror->tiles[TQ_VALUES], tile_bytes(&cache->layout, TQ_VALUES)))) {
         resize_tables(cache, capacities);
         clear(cache);
         tq_gpu_wait(mirror->gpu); // some drivers find the memory only when it is first used

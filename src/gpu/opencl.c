@@ -28,7 +28,8 @@ static bool check(tq_gpu *gpu, const char *name, int32_t error) {
 #define CALL(name, ...) check(gpu, #name, STATE->name(__VA_ARGS__))
 
 static bool load(tq_gpu *gpu) {
-    const char *name = TQ_BY_SYSTEM("libOpenCL.so.1", "/System/Library/Frameworks/OpenCL.framework/OpenCL", "OpenCL.dll");
+    const char *name =
+        TQ_BY_SYSTEM("libOpenCL.so.1", "/System/Library/Frameworks/OpenCL.framework/OpenCL", "OpenCL.dll");
     void *library = tq_library_open(name);
     bool whole = library && (gpu->state = calloc(1, sizeof(opencl)));
 #define LOAD(result, call, ...) whole = whole && (*(void **)&STATE->call = tq_library_symbol(library, #call));
@@ -46,7 +47,8 @@ static void find_address(const opencl *cl, cl_device device, char *address, size
     *address = '\0';
     if (cl->clGetDeviceInfo(device, OPENCL_PCI_INFO, sizeof pci, pci, NULL) == 0) {
         snprintf(address, size, "%04x:%02x:%02x.%x", pci[0], pci[1], pci[2], pci[3]);
-    } else if (cl->clGetDeviceInfo(device, OPENCL_AMD_TOPOLOGY, sizeof topology, topology, NULL) == 0 && topology[0] == 1) {
+    } else if (cl->clGetDeviceInfo(device, OPENCL_AMD_TOPOLOGY, sizeof topology, topology, NULL) == 0 &&
+               topology[0] == 1) {
         snprintf(address, size, "0000:%02x:%02x.%x", topology[21], topology[22], topology[23]);
     }
 }
@@ -61,7 +63,8 @@ static uint32_t list_devices(const opencl *cl, cl_device devices[MOST_DEVICES], 
     }
     for (int pass = 0; pass < 2; pass++) {
         *gpus = count;
-        for (uint32_t i = 0, found = 0; i < TQ_MIN(platform_count, (uint32_t)MOST_PLATFORMS) && count < MOST_DEVICES; i++) {
+        for (uint32_t i = 0, found = 0; i < TQ_MIN(platform_count, (uint32_t)MOST_PLATFORMS) && count < MOST_DEVICES;
+             i++) {
             if (cl->clGetDeviceIDs(platforms[i], pass ? OPENCL_TYPE_CPU : OPENCL_TYPE_GPU, MOST_DEVICES - count,
                                    devices + count, &found) == 0) {
                 count = TQ_MIN(count + found, (uint32_t)MOST_DEVICES);
@@ -124,15 +127,18 @@ static void open_device(tq_gpu *gpu, const char *place) {
     gpu->compute_units = (int)units;
     gpu->local_bytes = TQ_MIN(local_bytes, (uint64_t)MOST_LOCAL_BYTES);
     cl->context = cl->clCreateContext(NULL, 1, &cl->device, NULL, NULL, &error);
-    cl->queue = check(gpu, "clCreateContext", error) ? cl->clCreateCommandQueue(cl->context, cl->device, 0, &error) : NULL;
+    cl->queue =
+        check(gpu, "clCreateContext", error) ? cl->clCreateCommandQueue(cl->context, cl->device, 0, &error) : NULL;
     cl_code program = check(gpu, "clCreateCommandQueue", error) ? build(gpu) : NULL;
     for (int i = 0; program && i < TQ_KERNELS && !gpu->failed; i++) {
         size_t largest = 0;
         uint64_t own_bytes = 0;
         cl->kernels[i] = cl->clCreateKernel(program, tq_kernel_names[i], &error);
         if (check(gpu, "clCreateKernel", error) &&
-            CALL(clGetKernelWorkGroupInfo, cl->kernels[i], cl->device, OPENCL_KERNEL_GROUP, sizeof largest, &largest, NULL) &&
-            CALL(clGetKernelWorkGroupInfo, cl->kernels[i], cl->device, OPENCL_KERNEL_LOCAL_BYTES, sizeof own_bytes, &own_bytes, NULL)) {
+            CALL(clGetKernelWorkGroupInfo, cl->kernels[i], cl->device, OPENCL_KERNEL_GROUP, sizeof largest, &largest,
+                 NULL) &&
+            CALL(clGetKernelWorkGroupInfo, cl->kernels[i], cl->device, OPENCL_KERNEL_LOCAL_BYTES, sizeof own_bytes,
+                 &own_bytes, NULL)) {
             gpu->group_size = (int)TQ_MIN((size_t)gpu->group_size, largest);
             gpu->local_bytes = TQ_MIN(gpu->local_bytes, local_bytes - TQ_CEIL_DIV(own_bytes, 16) * 16);
         }
@@ -179,7 +185,8 @@ static void download(tq_gpu *gpu, void *to, tq_gpu_place from, size_t bytes) {
 }
 
 static void copy(tq_gpu *gpu, tq_gpu_place to, tq_gpu_place from, size_t bytes) {
-    CALL(clEnqueueCopyBuffer, STATE->queue, buffer_of(from.memory), buffer_of(to.memory), from.offset, to.offset, bytes, 0, NULL, NULL);
+    CALL(clEnqueueCopyBuffer, STATE->queue, buffer_of(from.memory), buffer_of(to.memory), from.offset, to.offset, bytes,
+         0, NULL, NULL);
 }
 
 static void zero(tq_gpu *gpu, tq_gpu_place to, size_t bytes) {

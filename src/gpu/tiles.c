@@ -14,7 +14,8 @@ void tq_gpu_fill_frame(tq_cache *cache, tq_tag frame, const int *slots, int coun
     const size_t size = (size_t)cache->layout.keys.size;
     tq_gpu_launch launch;
     if (tq_mirror_begin(cache, &launch) &&
-        tq_mirror_check(cache, tq_gpu_stage(gpu, &launch, 0, cache->means, (size_t)cache->layout.heads * size * sizeof(float)))) {
+        tq_mirror_check(
+            cache, tq_gpu_stage(gpu, &launch, 0, cache->means, (size_t)cache->layout.heads * size * sizeof(float)))) {
         launch.arguments.list = tq_gpu_send_list(gpu, slots, (size_t)count * sizeof *slots);
         launch.arguments.count = count;
         launch.arguments.number = frame;
@@ -107,7 +108,8 @@ void tq_gpu_store(const tq_cache *cache, const tq_transfer *transfer) {
     tq_gpu_launch launch;
     const bool ready =
         tq_mirror_begin(cache, &launch) &&
-        tq_mirror_check(cache, tq_gpu_stage(gpu, &launch, 0, transfer->rows, (size_t)transfer->count * row_bytes_of(cache, transfer)) &&
+        tq_mirror_check(cache, tq_gpu_stage(gpu, &launch, 0, transfer->rows,
+                                            (size_t)transfer->count * row_bytes_of(cache, transfer)) &&
                                    tq_gpu_stage(gpu, &launch, 1, transfer->scales, scale_bytes_of(cache, transfer)));
     for (tq_side stored = TQ_KEYS; ready && stored <= TQ_VALUES; stored++) {
         const bool needs_frame = stored == TQ_KEYS && !tq_tiles_hold_rows(cache, stored);
@@ -136,7 +138,8 @@ void tq_gpu_turn(const tq_cache *cache, const int32_t *moves) {
             list.count += moves[cell] != 0 && cache->tags[cell] == TQ_TAG_PLAIN;
         }
         launch.arguments.list = tq_gpu_send_list(gpu, list.jobs, (size_t)list.count * sizeof *list.jobs);
-        tq_gpu_run(gpu, &launch, TQ_KERNEL_turn, (size_t)list.count * (size_t)cache->layout.heads, (size_t)cache->layout.keys.size);
+        tq_gpu_run(gpu, &launch, TQ_KERNEL_turn, (size_t)list.count * (size_t)cache->layout.heads,
+                   (size_t)cache->layout.keys.size);
     }
     tq_gpu_leave(gpu);
 }

@@ -37,7 +37,8 @@ static size_t span_of(const tq_gpu_vectors *vectors, size_t vector_bytes) {
     return count_of(vectors) ? vector_bytes : 0;
 }
 
-static bool bind(tq_gpu *gpu, tq_gpu_launch *launch, const tq_weights_job *job, int which, const void *data, size_t bytes) {
+static bool bind(tq_gpu *gpu, tq_gpu_launch *launch, const tq_weights_job *job, int which, const void *data,
+                 size_t bytes) {
     if (job->on_gpu) {
         tq_gpu_bind(launch, which, (tq_gpu_place){(tq_gpu_memory)data, 0});
     }

@@ -33,7 +33,8 @@ static int compute_inline(step_list *list, const host_graph *graph) {
         } else if (kind == NODE_WEIGHTS) {
             add_weights(list, node);
         } else {
-            list->prepared = kind == NODE_STOCK && node->view_src ? NULL : list->prepared; // it may overwrite those inputs
+            list->prepared =
+                kind == NODE_STOCK && node->view_src ? NULL : list->prepared; // it may overwrite those inputs
             add_node(list, node);
         }
     }
@@ -88,7 +89,8 @@ static int compute(host_backend *backend, host_graph *graph) {
         return HOST_FAILED;
     }
     int result = HOST_FAILED;
-    if (context->failure == TQ_OK && note_status(context, step_list_begin(&self->list, graph, review) ? TQ_OK : TQ_ERROR_MEMORY)) {
+    if (context->failure == TQ_OK &&
+        note_status(context, step_list_begin(&self->list, graph, review) ? TQ_OK : TQ_ERROR_MEMORY)) {
         note_batch(self, graph);
         self->transfers.moved = (traffic){0};
         result = self->way == ROUTE_INLINE ? compute_inline(&self->list, graph) : compute_in_segments(self, graph);

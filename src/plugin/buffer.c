@@ -60,7 +60,8 @@ static void *base_of(host_buffer *buffer) {
 
 cache_tensor *cache_tensor_at(const stretch *part, const void *address) {
     cache_tensor *entry = part->whole->tensors;
-    while (entry && (uintptr_t)address - (uintptr_t)entry->tensor.data >= entry->tensor.nb[3] * (size_t)entry->tensor.ne[3]) {
+    while (entry &&
+           (uintptr_t)address - (uintptr_t)entry->tensor.data >= entry->tensor.nb[3] * (size_t)entry->tensor.ne[3]) {
         entry = entry->next;
     }
     return entry;
@@ -111,7 +112,8 @@ static int add_tensor(host_buffer *buffer, host_tensor *tensor) {
     if (part->whole->owner->on_cpu || cache_tensor_layer(tensor->name) >= 0) {
         return HOST_SUCCESS;
     }
-    return point_at_stock(&stock, part, NULL) ? ggml.backend_buffer_init_tensor(stock.buffer, &stock) : HOST_OUT_OF_MEMORY;
+    return point_at_stock(&stock, part, NULL) ? ggml.backend_buffer_init_tensor(stock.buffer, &stock)
+                                              : HOST_OUT_OF_MEMORY;
 }
 
 static void clear_entries(const stretch *part, cache_tensor *entry, uint8_t value) {
@@ -166,7 +168,8 @@ host_buffer *cache_buffer_allocate(host_buffer_type *type, size_t size, const ho
     whole->stretches++;
     unfinished = whole;
     left_over = last_sized;
-    host_buffer_table table = {.free_buffer = free_buffer, .get_base = base_of, .init_tensor = add_tensor, .clear = clear};
+    host_buffer_table table = {
+        .free_buffer = free_buffer, .get_base = base_of, .init_tensor = add_tensor, .clear = clear};
     add_transfers(&table);
     return abi_make_buffer(type, table, part, size);
 }

@@ -26,14 +26,14 @@ struct cache_tensor {
     host_tensor tensor; // a copy, since an RPC server makes its tensors anew for each request
     cache_buffer *buffer;
     cache_tensor *next;
-    int layer_number; // -1 if it is no cache
+    int layer_number;      // -1 if it is no cache
     packed_layer *layer;   // NULL while it is plain
     tq_side side;          // once packed
     char plain_reason[96]; // why it can never be packed, or empty
     tq_rope rope;          // as seen on the way in
     bool surveyed;         // the host asks for sizes more than once
     bool touched;          // its plain rows may hold something
-    host_tensor twin; // in a GPU's own buffer, once a stock operation there has used it
+    host_tensor twin;      // in a GPU's own buffer, once a stock operation there has used it
     tq_gpu_weights weights;
 };
 

@@ -1,5 +1,5 @@
-// Our devices' buffer types. The default one hands out the stock device's own buffers, whose code asserts on their type,
-// unless the allocation is for a cache.
+// Our devices' buffer types. The default one hands out the stock device's own buffers, whose code asserts on their
+// type, unless the allocation is for a cache.
 #include "plugin/buffer.h"
 #include "plugin/survey.h"
 
@@ -43,7 +43,7 @@ static host_buffer *allocate(host_buffer_type *type, size_t size) {
     const bool is_cache = asked_for_cache || cache_allocation_goes_on();
     asked_for_cache = false;
     return is_cache ? cache_buffer_allocate(&owner_of(type)->cache_type, size, last_cache_tensor)
-                           : ggml.backend_buft_alloc_buffer(inner_type(type), size);
+                    : ggml.backend_buft_alloc_buffer(inner_type(type), size);
 }
 
 static host_buffer *allocate_ours(host_buffer_type *type, size_t size) {

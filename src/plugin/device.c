@@ -101,7 +101,8 @@ static host_event *new_event(host_device *device) {
 void proxy_start(proxy *self, host_registry *registry, type_pair pair, host_device *inner, bool beside_gpus) {
     const bool on_cpu = ggml.backend_dev_type(inner) == HOST_DEVICE_CPU;
     // llama.cpp puts layers on GPUs only. A vision encoder takes the first discrete one, which must not be the CPU.
-    const bool only_integrated = ggml.backend_dev_by_type(HOST_DEVICE_IGPU) && !ggml.backend_dev_by_type(HOST_DEVICE_GPU);
+    const bool only_integrated =
+        ggml.backend_dev_by_type(HOST_DEVICE_IGPU) && !ggml.backend_dev_by_type(HOST_DEVICE_GPU);
     *self = (proxy){
         .device = {.get_name = device_name,
                    .get_description = device_description,
@@ -121,11 +122,14 @@ void proxy_start(proxy *self, host_registry *registry, type_pair pair, host_devi
         .inner = inner,
         .on_cpu = on_cpu,
         .beside_gpus = beside_gpus,
-        .type = !on_cpu ? ggml.backend_dev_type(inner) : only_integrated ? HOST_DEVICE_IGPU : HOST_DEVICE_GPU,
+        .type = !on_cpu           ? ggml.backend_dev_type(inner)
+                : only_integrated ? HOST_DEVICE_IGPU
+                                  : HOST_DEVICE_GPU,
         .types = {pair.keys, pair.values},
     };
     char name[32];
     pair_name(pair, name, sizeof name);
-    snprintf(self->name, sizeof self->name, on_cpu && !beside_gpus ? "%s" : "%s@%s", name, ggml.backend_dev_name(inner));
+    snprintf(self->name, sizeof self->name, on_cpu && !beside_gpus ? "%s" : "%s@%s", name,
+             ggml.backend_dev_name(inner));
     proxy_start_types(self);
 }

@@ -24,7 +24,9 @@ static const struct {
     long first_version;
     long last_version;
 } layouts[MARKERS] = {
-    {{"b8738", 2, sizeof(host_older_type_table), sizeof(host_older_buffer_table)}, VERSION(0, 9, 11), VERSION(0, 27, 999)},
+    {{"b8738", 2, sizeof(host_older_type_table), sizeof(host_older_buffer_table)},
+     VERSION(0, 9, 11),
+     VERSION(0, 27, 999)},
     {{"v0.7.0", 3, sizeof(host_type_table), sizeof(host_older_buffer_table)}, VERSION(0, 25, 3), VERSION(0, 29, 999)},
     {{"v0.9.0", 3, sizeof(host_type_table), sizeof(host_buffer_table)}, VERSION(0, 27, 0), VERSION(1, 0, 0)},
 };
@@ -83,7 +85,8 @@ abi_verdict abi_bind(char *why, size_t size) {
     } else if (!ggml.backend_dev_by_type(HOST_DEVICE_CPU)) {
         snprintf(why, size, "this llama.cpp has loaded no CPU backend");
     } else if (present == 0 || version < layouts[present - 1].first_version ||
-               (version > layouts[present - 1].last_version && !is_newer) || !probe_agrees(&layouts[present - 1].layout)) {
+               (version > layouts[present - 1].last_version && !is_newer) ||
+               !probe_agrees(&layouts[present - 1].layout)) {
         snprintf(why, size, "this llama.cpp, with ggml %s, has tables in a layout that we do not know", ggml.version());
     } else {
         abi = layouts[present - 1].layout;
@@ -96,7 +99,8 @@ void abi_make_buffer_type(host_buffer_type *type, host_type_table table, host_de
     const host_older_type_table older = {table.get_name,     table.alloc_buffer,   table.get_alignment,
                                          table.get_max_size, table.get_alloc_size, table.is_host};
     *type = (host_buffer_type){0};
-    memcpy(type, abi.type_table_bytes == sizeof older ? (const void *)&older : (const void *)&table, abi.type_table_bytes);
+    memcpy(type, abi.type_table_bytes == sizeof older ? (const void *)&older : (const void *)&table,
+           abi.type_table_bytes);
     type->rest[abi.type_table_bytes / sizeof(void *) - 1] = device;
 }
 
@@ -107,9 +111,11 @@ host_buffer *abi_make_buffer(host_buffer_type *type, host_buffer_table table, vo
         return NULL;
     }
     if (abi.buffer_table_bytes == sizeof table) {
-        return ((host_buffer * (*)(host_buffer_type *, host_buffer_table, void *, size_t)) make)(type, table, context, size);
+        return ((host_buffer * (*)(host_buffer_type *, host_buffer_table, void *, size_t)) make)(type, table, context,
+                                                                                                 size);
     }
     host_older_buffer_table older;
     memcpy(&older, &table, sizeof older);
-    return ((host_buffer * (*)(host_buffer_type *, host_older_buffer_table, void *, size_t)) make)(type, older, context, size);
+    return ((host_buffer * (*)(host_buffer_type *, host_older_buffer_table, void *, size_t)) make)(type, older, context,
+                                                                                                   size);
 }

@@ -200,63 +200,64 @@ typedef struct {
 } host_context_params;
 
 // The public functions that we call, without their "ggml_". They are looked up when the plug-in loads.
-#define HOST_FUNCTIONS(X) \
-    X(const char *, version, void) \
-    X(const char *, op_name, int) \
-    X(const char *, type_name, int) \
-    X(size_t, nbytes, const host_tensor *) \
-    X(void, threadpool_params_init, host_pool_params *, int) \
-    X(size_t, backend_dev_count, void) \
-    X(host_device *, backend_dev_get, size_t) \
-    X(host_device *, backend_dev_by_type, int) \
-    X(const char *, backend_dev_name, host_device *) \
-    X(int, backend_dev_type, host_device *) \
-    X(void, backend_dev_get_props, host_device *, host_device_properties *) \
-    X(void, backend_dev_memory, host_device *, size_t *, size_t *) \
-    X(host_registry *, backend_dev_backend_reg, host_device *) \
-    X(host_backend *, backend_dev_init, host_device *, const char *) \
-    X(host_buffer_type *, backend_dev_buffer_type, host_device *) \
-    X(host_buffer_type *, backend_dev_host_buffer_type, host_device *) \
-    X(host_buffer *, backend_dev_buffer_from_host_ptr, host_device *, void *, size_t, size_t) \
-    X(bool, backend_dev_supports_op, host_device *, const host_tensor *) \
-    X(bool, backend_dev_supports_buft, host_device *, host_buffer_type *) \
-    X(bool, backend_dev_offload_op, host_device *, const host_tensor *) \
-    X(const char *, backend_reg_name, host_registry *) \
-    X(void *, backend_reg_get_proc_address, host_registry *, const char *) \
-    X(host_registry *, backend_load, const char *) \
-    X(host_buffer_type *, backend_cpu_buffer_type, void) \
-    X(host_device *, backend_buft_get_device, host_buffer_type *) \
-    X(host_buffer *, backend_buft_alloc_buffer, host_buffer_type *, size_t) \
-    X(size_t, backend_buft_get_alignment, host_buffer_type *) \
-    X(size_t, backend_buft_get_max_size, host_buffer_type *) \
-    X(size_t, backend_buft_get_alloc_size, host_buffer_type *, const host_tensor *) \
-    X(bool, backend_buft_is_host, host_buffer_type *) \
-    X(host_buffer_type *, backend_buffer_get_type, host_buffer *) \
-    X(void *, backend_buffer_get_base, host_buffer *) \
-    X(int, backend_buffer_init_tensor, host_buffer *, host_tensor *) \
-    X(void, backend_buffer_clear, host_buffer *, uint8_t) \
-    X(void, backend_buffer_free, host_buffer *) \
-    X(void, backend_tensor_get, const host_tensor *, void *, size_t, size_t) \
-    X(void, backend_tensor_set, host_tensor *, const void *, size_t, size_t) \
-    X(void, backend_tensor_get_async, host_backend *, const host_tensor *, void *, size_t, size_t) \
-    X(void, backend_tensor_set_async, host_backend *, host_tensor *, const void *, size_t, size_t) \
-    X(host_device *, backend_get_device, host_backend *) \
-    X(int, backend_graph_compute, host_backend *, host_graph *) \
-    X(int, backend_graph_compute_async, host_backend *, host_graph *) \
-    X(void, backend_synchronize, host_backend *) \
-    X(void, backend_free, host_backend *) \
-    X(host_event *, backend_event_new, host_device *) \
-    X(void, backend_event_free, host_event *) \
-    X(void, backend_event_record, host_event *, host_backend *) \
-    X(void, backend_event_wait, host_backend *, host_event *) \
-    X(void *, init, host_context_params) \
-    X(void, free, void *) \
-    X(host_tensor *, new_tensor_4d, void *, int, int64_t, int64_t, int64_t, int64_t) \
-    X(host_tensor *, view_3d, void *, host_tensor *, int64_t, int64_t, int64_t, size_t, size_t, size_t) \
-    X(host_tensor *, set_rows, void *, host_tensor *, host_tensor *, host_tensor *) \
-    X(host_tensor *, flash_attn_ext, void *, host_tensor *, host_tensor *, host_tensor *, host_tensor *, float, float, float) \
-    X(host_graph *, new_graph, void *) \
-    X(void, build_forward_expand, host_graph *, host_tensor *) \
+#define HOST_FUNCTIONS(X)                                                                                              \
+    X(const char *, version, void)                                                                                     \
+    X(const char *, op_name, int)                                                                                      \
+    X(const char *, type_name, int)                                                                                    \
+    X(size_t, nbytes, const host_tensor *)                                                                             \
+    X(void, threadpool_params_init, host_pool_params *, int)                                                           \
+    X(size_t, backend_dev_count, void)                                                                                 \
+    X(host_device *, backend_dev_get, size_t)                                                                          \
+    X(host_device *, backend_dev_by_type, int)                                                                         \
+    X(const char *, backend_dev_name, host_device *)                                                                   \
+    X(int, backend_dev_type, host_device *)                                                                            \
+    X(void, backend_dev_get_props, host_device *, host_device_properties *)                                            \
+    X(void, backend_dev_memory, host_device *, size_t *, size_t *)                                                     \
+    X(host_registry *, backend_dev_backend_reg, host_device *)                                                         \
+    X(host_backend *, backend_dev_init, host_device *, const char *)                                                   \
+    X(host_buffer_type *, backend_dev_buffer_type, host_device *)                                                      \
+    X(host_buffer_type *, backend_dev_host_buffer_type, host_device *)                                                 \
+    X(host_buffer *, backend_dev_buffer_from_host_ptr, host_device *, void *, size_t, size_t)                          \
+    X(bool, backend_dev_supports_op, host_device *, const host_tensor *)                                               \
+    X(bool, backend_dev_supports_buft, host_device *, host_buffer_type *)                                              \
+    X(bool, backend_dev_offload_op, host_device *, const host_tensor *)                                                \
+    X(const char *, backend_reg_name, host_registry *)                                                                 \
+    X(void *, backend_reg_get_proc_address, host_registry *, const char *)                                             \
+    X(host_registry *, backend_load, const char *)                                                                     \
+    X(host_buffer_type *, backend_cpu_buffer_type, void)                                                               \
+    X(host_device *, backend_buft_get_device, host_buffer_type *)                                                      \
+    X(host_buffer *, backend_buft_alloc_buffer, host_buffer_type *, size_t)                                            \
+    X(size_t, backend_buft_get_alignment, host_buffer_type *)                                                          \
+    X(size_t, backend_buft_get_max_size, host_buffer_type *)                                                           \
+    X(size_t, backend_buft_get_alloc_size, host_buffer_type *, const host_tensor *)                                    \
+    X(bool, backend_buft_is_host, host_buffer_type *)                                                                  \
+    X(host_buffer_type *, backend_buffer_get_type, host_buffer *)                                                      \
+    X(void *, backend_buffer_get_base, host_buffer *)                                                                  \
+    X(int, backend_buffer_init_tensor, host_buffer *, host_tensor *)                                                   \
+    X(void, backend_buffer_clear, host_buffer *, uint8_t)                                                              \
+    X(void, backend_buffer_free, host_buffer *)                                                                        \
+    X(void, backend_tensor_get, const host_tensor *, void *, size_t, size_t)                                           \
+    X(void, backend_tensor_set, host_tensor *, const void *, size_t, size_t)                                           \
+    X(void, backend_tensor_get_async, host_backend *, const host_tensor *, void *, size_t, size_t)                     \
+    X(void, backend_tensor_set_async, host_backend *, host_tensor *, const void *, size_t, size_t)                     \
+    X(host_device *, backend_get_device, host_backend *)                                                               \
+    X(int, backend_graph_compute, host_backend *, host_graph *)                                                        \
+    X(int, backend_graph_compute_async, host_backend *, host_graph *)                                                  \
+    X(void, backend_synchronize, host_backend *)                                                                       \
+    X(void, backend_free, host_backend *)                                                                              \
+    X(host_event *, backend_event_new, host_device *)                                                                  \
+    X(void, backend_event_free, host_event *)                                                                          \
+    X(void, backend_event_record, host_event *, host_backend *)                                                        \
+    X(void, backend_event_wait, host_backend *, host_event *)                                                          \
+    X(void *, init, host_context_params)                                                                               \
+    X(void, free, void *)                                                                                              \
+    X(host_tensor *, new_tensor_4d, void *, int, int64_t, int64_t, int64_t, int64_t)                                   \
+    X(host_tensor *, view_3d, void *, host_tensor *, int64_t, int64_t, int64_t, size_t, size_t, size_t)                \
+    X(host_tensor *, set_rows, void *, host_tensor *, host_tensor *, host_tensor *)                                    \
+    X(host_tensor *, flash_attn_ext, void *, host_tensor *, host_tensor *, host_tensor *, host_tensor *, float, float, \
+      float)                                                                                                           \
+    X(host_graph *, new_graph, void *)                                                                                 \
+    X(void, build_forward_expand, host_graph *, host_tensor *)                                                         \
     X(host_buffer *, backend_alloc_ctx_tensors_from_buft, void *, host_buffer_type *)
 
 #define HOST_DECLARE(result, name, ...) result (*name)(__VA_ARGS__); // NOLINT(bugprone-macro-parentheses)

@@ -1,5 +1,5 @@
-// The staged route runs our steps on copies of the nodes, whose sources have been read back. The direct route reads back
-// only what policy needs, once for a batch, and queues our kernels between two events.
+// The staged route runs our steps on copies of the nodes, whose sources have been read back. The direct route reads
+// back only what policy needs, once for a batch, and queues our kernels between two events.
 #include "plugin/backend.h"
 #include "plugin/weights.h"
 
@@ -89,7 +89,8 @@ static void run_layer_directly(proxy_backend *self, layer_work work, const shado
 
 // ---- Both ----
 
-static void run_layer_staged(proxy_backend *self, layer_work work, const shadow writes[2], shadow *attention, int mask) {
+static void run_layer_staged(proxy_backend *self, layer_work work, const shadow writes[2], shadow *attention,
+                             int mask) {
     if (work.attention && !has_memory(self, (attention->node.data = result_place(&self->transfers, work.attention)))) {
         return;
     }

@@ -25,7 +25,8 @@ static inline bool is_view_op(const host_tensor *node) {
 }
 
 static inline bool is_computed(const host_tensor *node) {
-    return !is_view_op(node) && (node->flags & HOST_FLAG_COMPUTE) && node->ne[0] * node->ne[1] * node->ne[2] * node->ne[3] > 0;
+    return !is_view_op(node) && (node->flags & HOST_FLAG_COMPUTE) &&
+           node->ne[0] * node->ne[1] * node->ne[2] * node->ne[3] > 0;
 }
 
 static inline host_tensor *root_of(const host_tensor *tensor) {

@@ -28,7 +28,8 @@ bool others_take(const proxy *self, const host_tensor *node) {
     bool taken = weight && accelerator && node->op == host_ops.mul_mat &&
                  ggml.backend_dev_supports_buft(accelerator, type_of(weight)) &&
                  ggml.backend_dev_supports_op(accelerator, node);
-    for (size_t i = 0; weight && self->beside_gpus && ggml.backend_buft_is_host(type_of(weight)) && i < gpu_count; i++) {
+    for (size_t i = 0; weight && self->beside_gpus && ggml.backend_buft_is_host(type_of(weight)) && i < gpu_count;
+         i++) {
         taken |= ggml.backend_dev_offload_op(gpus[i], node) && ggml.backend_dev_supports_op(gpus[i], node);
     }
     return taken;
@@ -49,6 +50,38 @@ static host_device *device_at(host_registry *registry, size_t index) {
     return &proxies[index].device;
 }
 
+// As llama.cpp picks them: each discrete GPU once, or else the integrated ones of one backend.
+static bool is_used_by_default(size_t index) {
+    host_device_properties own;
+    ggml.backend_dev_get_props(gpus[index], &own);
+    bool used = true;
+    for (size_t i = 0; i < gpu_count; i++) {
+        host_device_properties other;
+        ggml.backend_dev_get_props(gpus[i], &other);
+        const bool same_gpu = own.device_id && other.device_id && strcmp(own.device_id, other.device_id) == 0;
+        const bool other_backend = ggml.backend_dev_backend_reg(gpus[i]) != ggml.backend_dev_backend_reg(gpus[index]);
+        used &= own.type == HOST_DEVICE_GPU ? !(i < index && same_gpu)
+                                            : other.type != HOST_DEVICE_GPU && !(i < index && other_backend);
+    }
+    return used;
+}
+
+// For programs that load the plug-in themselves: a pair's devices for a whole model, in a list that ends with NULL.
+static void list_devices(const char *pair, bool on_gpus, host_device *list[MOST_GPUS + 1]) {
+    size_t first = 0;
+    while (first < proxy_count && strcmp(proxies[first].name, pair) != 0) {
+        first++;
+    }
+    list[0] = first < proxy_count ? &proxies[first].device : NULL;
+    list[1] = NULL;
+    for (size_t i = 0; first < proxy_count && on_gpus && i < gpu_count; i++) {
+        if (is_used_by_default(i)) {
+            *list++ = &proxies[first + 1 + i].device;
+            *list = NULL;
+        }
+    }
+}
+
 static host_buffer_type **extra_types(host_device *device) {
     proxy *self = device->context;
     self->extra_types[0] = modes.tq_weights && engine_of(self)->gpu ? &self->weight_type : NULL;
@@ -57,10 +90,11 @@ static host_buffer_type **extra_types(host_device *device) {
 
 static void *find_function(host_registry *registry, const char *name) {
     (void)registry;
-    return strcmp(name, "ggml_backend_set_n_threads") == 0          ? (void *)backend_set_threads
-           : strcmp(name, "ggml_backend_set_abort_callback") == 0   ? (void *)backend_set_abort
+    return strcmp(name, "ggml_backend_set_n_threads") == 0         ? (void *)backend_set_threads
+           : strcmp(name, "ggml_backend_set_abort_callback") == 0  ? (void *)backend_set_abort
            : strcmp(name, "ggml_backend_dev_get_extra_bufts") == 0 ? (void *)extra_types
-                                                                    : NULL;
+           : strcmp(name, "turboquant_list_devices") == 0          ? (void *)list_devices
+                                                                   : NULL;
 }
 
 static host_registry registry = {0, registry_name, device_count, device_at, find_function, NULL};
@@ -92,26 +126,11 @@ static bool add_proxies(void) {
     for (int i = 0; i < count; i++) {
         proxy_start(&proxies[proxy_count++], &registry, pairs[i], cpu, false);
         for (size_t gpu = 0; gpu_count > 0 && gpu <= gpu_count; gpu++) {
-            proxy_start(&proxies[proxy_count++], &registry, pairs[i], gpu < gpu_count ? gpus[gpu] : cpu, gpu == gpu_count);
+            proxy_start(&proxies[proxy_count++], &registry, pairs[i], gpu < gpu_count ? gpus[gpu] : cpu,
+                        gpu == gpu_count);
         }
     }
     return true;
-}
-
-// As llama.cpp picks them: each discrete GPU once, or else the integrated ones of one backend.
-static bool is_used_by_default(size_t index) {
-    host_device_properties own;
-    ggml.backend_dev_get_props(gpus[index], &own);
-    bool used = true;
-    for (size_t i = 0; i < gpu_count; i++) {
-        host_device_properties other;
-        ggml.backend_dev_get_props(gpus[i], &other);
-        const bool same_gpu = own.device_id && other.device_id && strcmp(own.device_id, other.device_id) == 0;
-        const bool other_backend = ggml.backend_dev_backend_reg(gpus[i]) != ggml.backend_dev_backend_reg(gpus[index]);
-        used &= own.type == HOST_DEVICE_GPU ? !(i < index && same_gpu)
-                                            : other.type != HOST_DEVICE_GPU && !(i < index && other_backend);
-    }
-    return used;
 }
 
 // The first pair's devices are the CPU and then each GPU.
@@ -120,9 +139,10 @@ static void print_devices(void) {
         host_device_properties stock;
         ggml.backend_dev_get_props(proxies[i].inner, &stock);
         const engine_choice *engine = engine_of(&proxies[i]);
-        fprintf(stderr, PROBE_DEVICE_LINE "\t%s\t%d\t%zu\t%s\t%s\t%s\t%s\n", stock.name, i > 0 && is_used_by_default(i - 1),
-                stock.memory_free, *engine->name ? tq_engine_resolve(engine->name) : "", route_name(engine->way),
-                stock.description, engine->problem);
+        fprintf(stderr, PROBE_DEVICE_LINE "\t%s\t%d\t%zu\t%s\t%s\t%s\t%s\n", stock.name,
+                i > 0 && is_used_by_default(i - 1), stock.memory_free,
+                *engine->name ? tq_engine_resolve(engine->name) : "", route_name(engine->way), stock.description,
+                engine->problem);
     }
 }
 
@@ -160,7 +180,8 @@ TQ_EXPORT host_registry *ggml_backend_init(void) {
     if (load && is_set(DISPLACED_BACKEND_VARIABLE)) {
         load(getenv(DISPLACED_BACKEND_VARIABLE));
     }
-    modes = (plugin_modes){is_set(SURVEY_VARIABLE), is_set(RPC_SERVER_VARIABLE), is_set(WEIGHTS_VARIABLE), is_set(COUNT_VARIABLE)};
+    modes = (plugin_modes){is_set(SURVEY_VARIABLE), is_set(RPC_SERVER_VARIABLE), is_set(WEIGHTS_VARIABLE),
+                           is_set(COUNT_VARIABLE)};
     const abi_verdict verdict = host_bind();
     registry.api_version = abi.api_version;
     if (verdict == ABI_REFUSED || !may_serve(verdict)) {

@@ -10,7 +10,8 @@ typedef struct {
     layer_work waiting;
 } cutter;
 
-// Backends keep what they have prepared for a graph under its uid. A segment's lasts while its nodes and their memory do.
+// Backends keep what they have prepared for a graph under its uid. A segment's lasts while its nodes and their memory
+// do.
 static uint64_t uid_of(const cutter *cuts) {
     uint64_t uid = cuts->parent->uid;
     for (int i = 0; uid != 0 && i < cuts->segment.n_nodes; i++) {
@@ -56,7 +57,8 @@ static bool overwrites_waiting_rows(const cutter *cuts, const host_tensor *node)
     for (int i = 0; i < 4; i++) {
         const host_tensor *source = cuts->waiting.writes[i / 2] ? cuts->waiting.writes[i / 2]->src[i % 2] : NULL;
         if (source && root_of(source)->buffer == root_of(node)->buffer) {
-            const size_t bytes = node->view_src ? ggml.nbytes(node) : ggml.backend_buft_get_alloc_size(type_of(node), node);
+            const size_t bytes =
+                node->view_src ? ggml.nbytes(node) : ggml.backend_buft_get_alloc_size(type_of(node), node);
             const uintptr_t start = (uintptr_t)node->data;
             if (start < (uintptr_t)source->data + ggml.nbytes(source) && (uintptr_t)source->data < start + bytes) {
                 return true;
@@ -100,7 +102,8 @@ static int take_node(cutter *cuts, int index) {
     run_segment(cuts);
     index = kind == NODE_SHIFT ? end_of_shift(cuts->parent, index) : index;
     if (goes_on(cuts)) {
-        kind == NODE_SHIFT ? hand_off_shift(cuts->owner, cuts->parent->nodes[index]) : hand_off_weights(cuts->owner, node);
+        kind == NODE_SHIFT ? hand_off_shift(cuts->owner, cuts->parent->nodes[index])
+                           : hand_off_weights(cuts->owner, node);
     }
     return index;
 }

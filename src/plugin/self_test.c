@@ -83,7 +83,8 @@ bool self_test_passes(host_registry *registry) {
     float largest = 0;
     for (int i = 0; i < HEADS * SIZE; i++) {
         largest = fmaxf(largest, fabsf(expected.output[i]));
-        agrees &= fabsf(found.output[i] - expected.output[i]) < 0.02F && tq_half_to_float(found.cleared[i % SIZE]) == 0 &&
+        agrees &= fabsf(found.output[i] - expected.output[i]) < 0.02F &&
+                  tq_half_to_float(found.cleared[i % SIZE]) == 0 &&
                   fabsf(tq_half_to_float(found.row[i % SIZE]) - tq_half_to_float(expected.row[i % SIZE])) < 0.02F;
     }
     if (!agrees || largest < 0.1F) {

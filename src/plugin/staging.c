@@ -20,7 +20,8 @@ static bool fit(const staging *self, staging_area *area, size_t bytes) {
     if (bytes > area->bytes) {
         host_buffer_type *pinned = ggml.backend_dev_host_buffer_type(ggml.backend_get_device(self->backend));
         staging_area_free(area);
-        area->buffer = ggml.backend_buft_alloc_buffer(pinned ? pinned : ggml.backend_cpu_buffer_type(), bytes + bytes / 4);
+        area->buffer =
+            ggml.backend_buft_alloc_buffer(pinned ? pinned : ggml.backend_cpu_buffer_type(), bytes + bytes / 4);
         area->data = area->buffer ? ggml.backend_buffer_get_base(area->buffer) : NULL;
         area->bytes = area->buffer ? bytes + bytes / 4 : 0;
     }
@@ -46,12 +47,16 @@ static bool join(transfer *to, const host_tensor *tensor, const staging_area *ar
     const size_t bytes[2] = {ggml.nbytes(&to->span), ggml.nbytes(tensor)};
     const size_t joined = TQ_MAX((uintptr_t)to->span.data + bytes[0], (uintptr_t)tensor->data + bytes[1]) - start;
     host_buffer *buffer = root_of(tensor)->buffer;
-    if (to->area != area || root_of(&to->span)->buffer != buffer || root_of(&to->span)->extra || root_of(tensor)->extra ||
-        joined > (bytes[0] + bytes[1]) * 3 / 2 + FREE_GAP_BYTES) {
+    if (to->area != area || root_of(&to->span)->buffer != buffer || root_of(&to->span)->extra ||
+        root_of(tensor)->extra || joined > (bytes[0] + bytes[1]) * 3 / 2 + FREE_GAP_BYTES) {
         return false;
     }
     void *first = (uintptr_t)to->span.data == start ? to->span.data : tensor->data;
-    to->span = (host_tensor){.type = HOST_I8, .buffer = buffer, .ne = {(int64_t)joined, 1, 1, 1}, .nb = {1, joined, joined, joined}, .data = first};
+    to->span = (host_tensor){.type = HOST_I8,
+                             .buffer = buffer,
+                             .ne = {(int64_t)joined, 1, 1, 1},
+                             .nb = {1, joined, joined, joined},
+                             .data = first};
     return true;
 }
 
@@ -62,7 +67,8 @@ bool finish_reads(staging *self) {
     const int reads = self->count;
     self->count = 0;
     for (int i = 0; i < reads; i++) {
-        for (carrier[i] = 0; carrier[i] < count && !join(&transfers[carrier[i]], self->reads[i].tensor, self->reads[i].area);) {
+        for (carrier[i] = 0;
+             carrier[i] < count && !join(&transfers[carrier[i]], self->reads[i].tensor, self->reads[i].area);) {
             carrier[i]++;
         }
         if (carrier[i] == count) {
@@ -79,13 +85,15 @@ bool finish_reads(staging *self) {
         }
     }
     for (const transfer *next = transfers; next < transfers + count; next++) {
-        ggml.backend_tensor_get_async(self->backend, &next->span, next->area->data + next->offset, 0, ggml.nbytes(&next->span));
+        ggml.backend_tensor_get_async(self->backend, &next->span, next->area->data + next->offset, 0,
+                                      ggml.nbytes(&next->span));
         self->moved.reads++;
         self->moved.bytes += ggml.nbytes(&next->span);
     }
     for (int i = 0; i < reads; i++) {
         const transfer *from = &transfers[carrier[i]];
-        *self->reads[i].data = from->area->data + from->offset + ((uintptr_t)self->reads[i].tensor->data - (uintptr_t)from->span.data);
+        *self->reads[i].data =
+            from->area->data + from->offset + ((uintptr_t)self->reads[i].tensor->data - (uintptr_t)from->span.data);
     }
     ggml.backend_synchronize(self->backend);
     self->moved.waits++;

@@ -74,7 +74,8 @@ bool step_list_begin(step_list *list, const host_graph *graph, graph_review revi
 }
 
 int step_list_run(step_list *list) {
-    const int result = list->graph.n_nodes > 0 ? ggml.backend_graph_compute(list->team.backend, &list->graph) : HOST_SUCCESS;
+    const int result =
+        list->graph.n_nodes > 0 ? ggml.backend_graph_compute(list->team.backend, &list->graph) : HOST_SUCCESS;
     empty(list);
     return result;
 }
@@ -85,8 +86,7 @@ void add_node(step_list *list, host_tensor *node) {
 
 static step *add_step(step_list *list, host_custom_function *run, packed_layer *layer, const host_tensor *original) {
     step *made = list->next_step++;
-    *made =
-        (step){.node = custom_node(run, made), .context = &list->context, .layer = layer, .original = original};
+    *made = (step){.node = custom_node(run, made), .context = &list->context, .layer = layer, .original = original};
     add_node(list, &made->node);
     return made;
 }
@@ -130,7 +130,8 @@ int find_mask(step_list *list, const host_tensor *node, bool *is_new) {
         }
     }
     const int place = list->masks_loaded++ % MASKS;
-    list->masks[place] = (mask_slot){list->masks[place].mask, node->src[ATTEND_MASK], node->src[ATTEND_ROWS], mask_source_of(node)};
+    list->masks[place] =
+        (mask_slot){list->masks[place].mask, node->src[ATTEND_MASK], node->src[ATTEND_ROWS], mask_source_of(node)};
     *is_new = true;
     return place;
 }

@@ -1,4 +1,5 @@
-// A list of nodes for the stock CPU backend, in which our steps stand for the operations on packed caches and TQ weights.
+// A list of nodes for the stock CPU backend, in which our steps stand for the operations on packed caches and TQ
+// weights.
 #pragma once
 
 #include "plugin/review.h"

@@ -39,7 +39,8 @@ bool begin_write(step_context *context, packed_layer *layer, tq_side side) {
 void run_claim(host_tensor *node, int index, int count, void *data) {
     (void)node, (void)count;
     const step *self = data;
-    const int64_t rows = index == 0 && begin_write(self->context, self->layer, self->side) ? self->original->src[0]->ne[1] : 0;
+    const int64_t rows =
+        index == 0 && begin_write(self->context, self->layer, self->side) ? self->original->src[0]->ne[1] : 0;
     for (int64_t first = 0; first < rows; first += CELLS_PER_CLAIM) {
         int32_t cells[CELLS_PER_CLAIM];
         const int taken = (int)TQ_MIN(rows - first, CELLS_PER_CLAIM);
@@ -65,7 +66,7 @@ void run_write(host_tensor *node, int index, int count, void *data) {
             widened[k] = tq_half_to_float(((const tq_half *)row)[k]);
         }
         note_status(self->context, tq_cache_write(self->layer->cache, self->side, cell_of_row(self->original, i),
-                                           widened ? widened : row));
+                                                  widened ? widened : row));
     }
     free(widened);
 }

@@ -38,7 +38,8 @@ size_t survey_tensors(host_buffer_type *type, host_tensor **tensors, int count) 
         } else if (entry->side == TQ_KEYS) {
             const tq_config *config = &entry->layer->config;
             printf(SURVEY_LAYER_LINE " %d %d %d %d %d %d %d\n", config->cells, entry->layer_number, config->heads,
-                   config->key_size, config->value_size, config->values_in_keys, engine_of(owner_of(type))->gpu != NULL);
+                   config->key_size, config->value_size, config->values_in_keys,
+                   engine_of(owner_of(type))->gpu != NULL);
         }
     }
     return other_bytes;

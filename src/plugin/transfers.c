@@ -9,7 +9,8 @@ enum { COPY_BYTES = 1 << 20 };
 
 // An RPC server's requests name no view's source, so the address tells.
 static cache_tensor *entry_for(const host_tensor *tensor) {
-    return entry_of(tensor) || !stretch_of(tensor) ? entry_of(tensor) : cache_tensor_at(stretch_of(tensor), tensor->data);
+    return entry_of(tensor) || !stretch_of(tensor) ? entry_of(tensor)
+                                                   : cache_tensor_at(stretch_of(tensor), tensor->data);
 }
 
 static bool is_named_after_cache(const host_tensor *tensor) {
@@ -28,7 +29,8 @@ static _Noreturn void give_up(const host_tensor *tensor, tq_status status) {
 static bool load_weights(cache_tensor *entry, const uint8_t *data, size_t size) {
     const host_tensor *tensor = &entry->tensor;
     tq_matrix_shape shape = {.rows = (size_t)tensor->ne[1], .blocks = (size_t)tensor->ne[0] / TQ_BLOCK};
-    if (type_of(tensor) != &entry->buffer->owner->weight_type || size < TQ_MARK_BYTES || !tq_mark_read(data, &shape.type)) {
+    if (type_of(tensor) != &entry->buffer->owner->weight_type || size < TQ_MARK_BYTES ||
+        !tq_mark_read(data, &shape.type)) {
         return false;
     }
     tq_gpu_weights_release(&entry->weights);
@@ -42,7 +44,8 @@ static bool load_weights(cache_tensor *entry, const uint8_t *data, size_t size) 
     return true;
 }
 
-static void transfer_plain(const host_tensor *tensor, cache_tensor *entry, uint8_t *data, size_t offset, size_t size, bool writing) {
+static void transfer_plain(const host_tensor *tensor, cache_tensor *entry, uint8_t *data, size_t offset, size_t size,
+                           bool writing) {
     stretch *part = stretch_of(tensor);
     if (entry && writing && offset == 0 && load_weights(entry, data, size)) {
         return;
@@ -59,7 +62,8 @@ static void transfer_plain(const host_tensor *tensor, cache_tensor *entry, uint8
         }
         stock.view_src = NULL;
         stock.view_offs = 0;
-        writing ? ggml.backend_tensor_set(&stock, data, offset, size) : ggml.backend_tensor_get(&stock, data, offset, size);
+        writing ? ggml.backend_tensor_set(&stock, data, offset, size)
+                : ggml.backend_tensor_get(&stock, data, offset, size);
         return;
     }
     uint8_t *stored = (uint8_t *)tensor->data + offset;

@@ -21,7 +21,8 @@ static bool make_twin(const stretch *part, cache_tensor *entry) {
     host_tensor *twin = &entry->twin;
     *twin = entry->tensor;
     twin->extra = NULL;
-    twin->buffer = allocate_stock(part, ggml.backend_buft_get_alloc_size(ggml.backend_dev_buffer_type(owner->inner), twin));
+    twin->buffer =
+        allocate_stock(part, ggml.backend_buft_get_alloc_size(ggml.backend_dev_buffer_type(owner->inner), twin));
     if (!twin->buffer) {
         return false;
     }
@@ -96,8 +97,8 @@ static bool list_changes(const host_graph *graph, change *list, size_t *count) {
 bool rebind(rebinding *changes, const host_graph *graph) {
     size_t count = 0;
     list_changes(graph, NULL, &count);
-    const bool listed =
-        count == 0 || (arena_fit(&changes->list, count * sizeof(change)) && list_changes(graph, changes->list.items, &count));
+    const bool listed = count == 0 || (arena_fit(&changes->list, count * sizeof(change)) &&
+                                       list_changes(graph, changes->list.items, &count));
     for (changes->count = 0; listed && changes->count < count; changes->count++) {
         swap((change *)changes->list.items + changes->count);
     }

@@ -49,8 +49,8 @@ void tq_blocks_decode(tq_weight_type type, const uint8_t *bytes, size_t blocks, 
 
 // The unscaled Hadamard transform of 32 floats, or of 32 vectors.
 #define TQ_BLOCK_BUTTERFLIES(type, x)                                                                                  \
-    TQ_UNROLL for (int stride = 1; stride < TQ_BLOCK; stride *= 2) {                                     \
-        TQ_UNROLL for (int pair = 0; pair < TQ_HALF_BLOCK; pair++) {                                    \
+    TQ_UNROLL for (int stride = 1; stride < TQ_BLOCK; stride *= 2) {                                                   \
+        TQ_UNROLL for (int pair = 0; pair < TQ_HALF_BLOCK; pair++) {                                                   \
             const int lower = pair + (pair & -stride);                                                                 \
             const type sum = (x)[lower] + (x)[lower + stride];                                                         \
             (x)[lower + stride] = (x)[lower] - (x)[lower + stride];                                                    \

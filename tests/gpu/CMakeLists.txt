@@ -46,3 +46,15 @@ if(TQ_OPENCL_TESTS)
                  test_kernels "a_small*")
     set_tests_properties(opencl_races PROPERTIES FAIL_REGULAR_EXPRESSION "Kernel:|OCLGRIND|FAILED" PASS_REGULAR_EXPRESSION "Oclgrind.*PASSED  . 1 ")
 endif()
+
+add_executable(gpu_times ${PROJECT_SOURCE_DIR}/bench/gpu_times.c)
+target_link_libraries(gpu_times PRIVATE internal)
+
+# All that `make gpu-check` runs, for a machine that has no compiler, cmocka or network.
+get_filename_component(cmocka_file ${cmocka} REALPATH)
+set(check_programs command gpu_times test_kernels test_sequences)
+install(TARGETS ${check_programs} DESTINATION bin COMPONENT gpu_check EXCLUDE_FROM_ALL)
+install(TARGETS plugin DESTINATION lib/turboquant COMPONENT gpu_check EXCLUDE_FROM_ALL)
+install(FILES ${cmocka_file} DESTINATION lib RENAME libcmocka.so.0 COMPONENT gpu_check EXCLUDE_FROM_ALL)
+add_custom_target(gpu_check_programs)
+add_dependencies(gpu_check_programs ${check_programs} plugin)

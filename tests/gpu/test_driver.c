@@ -20,7 +20,8 @@ static const char *new_name(void) {
 
 static int reset(void **state) {
     (void)state;
-    return unsetenv("DOUBLE_FAIL") | unsetenv("DOUBLE_MEMORY") | unsetenv("DOUBLE_WRONG") | unsetenv(TQ_KERNEL_CACHE_VARIABLE);
+    return unsetenv("DOUBLE_FAIL") | unsetenv("DOUBLE_MEMORY") | unsetenv("DOUBLE_WRONG") |
+           unsetenv(TQ_KERNEL_CACHE_VARIABLE);
 }
 
 // A host with a stream of its own, which uses one piece of memory for every layer, as llama.cpp does.
@@ -163,12 +164,17 @@ static void a_cache_too_large_for_the_device_is_refused_and_harms_nothing(void *
 
 static void a_device_is_found_by_number_address_or_name(void **state) {
     (void)state;
-    static const char *const places[][2] = {{"", "Double 0"}, {":0000:0b:00.0-v1", "Double 1"}, {":double 1 (driver)", "Double 1"}, {":2", NULL}, {":Double 10", NULL}};
+    static const char *const places[][2] = {{"", "Double 0"},
+                                            {":0000:0b:00.0-v1", "Double 1"},
+                                            {":double 1 (driver)", "Double 1"},
+                                            {":2", NULL},
+                                            {":Double 10", NULL}};
     for (int i = 0; i < COUNT(places); i++) {
         char name[64];
         snprintf(name, sizeof name, "%s%s", getenv("TEST_ENGINE"), places[i][0]);
         const tq_gpu *gpu = tq_gpu_open(name);
-        assert_non_null(strstr(places[i][1] ? gpu->description : gpu->problem, places[i][1] ? places[i][1] : "has no device"));
+        assert_non_null(
+            strstr(places[i][1] ? gpu->description : gpu->problem, places[i][1] ? places[i][1] : "has no device"));
         assert_int_equal(gpu->failed, !places[i][1]);
     }
 }

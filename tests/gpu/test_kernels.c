@@ -19,7 +19,8 @@ static tq_mirror *move_to_cpu(tq_cache *cache, uint8_t *kept[2]) {
     for (tq_side side = TQ_KEYS; side <= TQ_VALUES; side++) {
         kept[side] = cache->tiles[side];
         cache->tiles[side] = fresh(NULL, mirror->tiles[side].bytes, 1);
-        tq_gpu_download(gpu, cache->tiles[side], (tq_gpu_place){mirror->tiles[side].memory, 0}, mirror->tiles[side].bytes);
+        tq_gpu_download(gpu, cache->tiles[side], (tq_gpu_place){mirror->tiles[side].memory, 0},
+                        mirror->tiles[side].bytes);
     }
     tq_gpu_wait(gpu);
     tq_gpu_leave(gpu);
@@ -33,7 +34,8 @@ static void move_to_gpu(tq_cache *cache, tq_mirror *mirror, uint8_t *kept[2]) {
     cache->engine = &gpu->engine;
     tq_gpu_enter(gpu);
     for (tq_side side = TQ_KEYS; side <= TQ_VALUES; side++) {
-        tq_gpu_upload(gpu, (tq_gpu_place){mirror->tiles[side].memory, 0}, cache->tiles[side], mirror->tiles[side].bytes);
+        tq_gpu_upload(gpu, (tq_gpu_place){mirror->tiles[side].memory, 0}, cache->tiles[side],
+                      mirror->tiles[side].bytes);
         free(cache->tiles[side]);
         cache->tiles[side] = kept[side];
     }
@@ -149,7 +151,8 @@ static void devices_with_little_local_memory_serve_large_heads_or_refuse_them(vo
     tq_cache *cache = NULL;
     gpu->local_bytes = 32 << 10;
     check_case((rig_options){.config = {TQ_TURBO3, .key_size = 576, .value_size = 512, .values_in_keys = true}}, 0.25);
-    const tq_status status = tq_cache_create(&(tq_config){TQ_TURBO3, TQ_TURBO3, 256, 1, 768, 768, .engine = gpu->name}, &cache);
+    const tq_status status =
+        tq_cache_create(&(tq_config){TQ_TURBO3, TQ_TURBO3, 256, 1, 768, 768, .engine = gpu->name}, &cache);
     gpu->local_bytes = local_bytes;
     assert_int_equal(status, TQ_ERROR_ENGINE);
 }
@@ -170,8 +173,9 @@ static tq_gpu_weights random_weights(tq_weight_type type, float *decoded) {
     tq_blocks_decode(type, blocks, (size_t)MATRICES * ROWS * BLOCKS, decoded);
     for (size_t matrix = 0; matrix < MATRICES; matrix++) {
         for (size_t row = 0; row < ROWS; row += TQ_GROUP) {
-            tq_group_pack((tq_group){type, blocks + (matrix * ROWS + row) * row_bytes, tq_group_rows(shape, row), BLOCKS},
-                          tensor + tq_group_offset(shape, matrix, row));
+            tq_group_pack(
+                (tq_group){type, blocks + (matrix * ROWS + row) * row_bytes, tq_group_rows(shape, row), BLOCKS},
+                tensor + tq_group_offset(shape, matrix, row));
         }
     }
     tq_gpu_weights weights;
@@ -203,23 +207,30 @@ static void weights_agree_with_their_decoded_rows(void **state) {
         const int size = kind == LOOK_UP ? VIEW_COLUMNS : VIEW_ROWS;
         tq_gpu_weights weights = random_weights((tq_weight_type)(trial / 3), decoded[0][0]);
         tq_weights_job job = {.shape = {.outputs = dense(VECTORS, MATRICES, (size_t)size * sizeof(float)),
-                                        .first_block = 1, .blocks = BLOCKS - 1, .first_row = SKIPPED, .rows = VIEW_ROWS,
-                                        .slices = {MATRICES, 1}, .slice_rows = {ROWS, 0}},
-                              .inputs = kind == LOOK_UP ? NULL : inputs, .choices = choices, .outputs = found};
+                                        .first_block = 1,
+                                        .blocks = BLOCKS - 1,
+                                        .first_row = SKIPPED,
+                                        .rows = VIEW_ROWS,
+                                        .slices = {MATRICES, 1},
+                                        .slice_rows = {ROWS, 0}},
+                              .inputs = kind == LOOK_UP ? NULL : inputs,
+                              .choices = choices,
+                              .outputs = found};
         job.shape.inputs = kind == LOOK_UP ? job.shape.inputs : dense(VECTORS, MATRICES, sizeof inputs[0]);
         job.shape.choices = kind == PLAIN ? job.shape.choices : dense(VECTORS, MATRICES, sizeof *choices);
         for (int output = 0; output < OUTPUTS; output++) {
             choices[output] = kind == EXPERTS ? output % (MATRICES + 1) - 1 : output * 13 % VIEW_ROWS;
             const int matrix = kind == EXPERTS ? choices[output] : output / VECTORS;
             for (int i = 0; i < size; i++) {
-                expected[output * size + i] =
-                    kind == LOOK_UP ? decoded[matrix][SKIPPED + choices[output]][TQ_BLOCK + i]
-                    : matrix < 0    ? 0
-                                    : gpu->engine.dot(decoded[matrix][SKIPPED + i] + TQ_BLOCK, inputs[output], VIEW_COLUMNS);
+                expected[output * size + i] = kind == LOOK_UP ? decoded[matrix][SKIPPED + choices[output]][TQ_BLOCK + i]
+                                              : matrix < 0    ? 0
+                                                              : gpu->engine.dot(decoded[matrix][SKIPPED + i] + TQ_BLOCK,
+                                                                                inputs[output], VIEW_COLUMNS);
             }
         }
         assert_ok(tq_gpu_weights_run(&weights, &job, (tq_handover){0}));
-        assert_below(relative_distance(found, expected, (size_t)OUTPUTS * (size_t)size), kind == LOOK_UP ? 1e-6 : 0.015);
+        assert_below(relative_distance(found, expected, (size_t)OUTPUTS * (size_t)size),
+                     kind == LOOK_UP ? 1e-6 : 0.015);
         tq_gpu_weights_release(&weights);
     }
 }

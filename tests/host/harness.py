@@ -21,6 +21,14 @@ MODELS = HOST.parents[1] / "models"
 MODEL = MODELS / "SmolLM2-135M-Instruct.gguf"
 THREADS = min(4, len(os.sched_getaffinity(0)))
 
+
+def double_of(engine):
+    """The variables that give llama.cpp two stand-ins for GPUs."""
+    folder = BUILD / "doubles" / engine
+    kind = {"cuda": "CUDA", "hip": "ROCm"}[engine]
+    return {"LD_LIBRARY_PATH": folder, "GGML_BACKEND_PATH": folder / "libbackend.so", "DOUBLE_KIND": kind}
+
+
 Report = namedtuple("Report", "keys values cells mib bits f16_mib engine host")
 REPORT_LINE = re.compile(
     r"turboquant: K (\S+), V (\S+), (\d+) cells, ([\d.]+) MiB, ([\d.]+) bits/value "
@@ -66,6 +74,20 @@ def run(*arguments, env=None, status=0, program=TURBOQUANT, **options):
     )
     assert status is None or result.returncode == status, result.stderr[-3000:]
     return result
+
+
+def perplexity(*arguments, program=TURBOQUANT, env=None):
+    """Runs a llama-perplexity. Returns its estimate and its log."""
+    for _ in range(4):  # llama.cpp's logger can lose its last lines
+        log = run(*arguments, program=program, env=env).stderr
+        if found := re.search(r"PPL = ([\d.]+)", log):
+            return float(found[1]), log
+    raise AssertionError(log)
+
+
+def on_real_text(model=MODEL, context=768):
+    """Arguments for one chunk whose measured half reads packed cells."""
+    return ["-m", model, "-f", SOURCE / "docs/build.md", f"-c {context} -b {context} -ub 128 --chunks 1 --fit off"]
 
 
 def free_port():
@@ -125,12 +147,10 @@ class Background:
 
 
 class Server(Background):
-    def __init__(self, *arguments, model=MODEL, **options):
+    def __init__(self, *arguments, model=MODEL, server="llama-server", **options):
         self.port = free_port()
         served = ["-m", model] if model else []
-        super().__init__(
-            "llama-server", *served, f"--host 127.0.0.1 --port {self.port} -t {THREADS}", *arguments, **options
-        )
+        super().__init__(server, *served, f"--host 127.0.0.1 --port {self.port} -t {THREADS}", *arguments, **options)
 
     def is_ready(self):
         try:
@@ -162,7 +182,7 @@ class Server(Background):
 
     def top(self, prompt, **fields):
         """The next token's ten best log-probabilities, and how many prompt tokens were evaluated."""
-        answer = self.complete(prompt, 1, n_probs=10, **fields)
+        answer = self.complete(prompt, 1, n_probs=10, logit_bias=[[70, 1000]], **fields)  # a whole character
         best = {entry["id"]: entry["logprob"] for entry in answer["completion_probabilities"][0]["top_logprobs"]}
         return best, answer["timings"]["prompt_n"]
 

@@ -45,13 +45,15 @@ def library():
 
 
 class Context:
-    """`packed` is one of our types or the name of one of our devices; `stock` is the type that llama.cpp is told."""
+    """`packed` is one of our types or the name of one of our devices; `stock` is the type that llama.cpp is told.
+    $TEST_DEVICE, as in "@CUDA0", puts ours in front of a GPU."""
 
     def __init__(
         self, packed="", model=MODEL, cells=2048, batch=64, sequences=1, unified=True, flash=True, stock="f16"
     ):
         self.api = library()
         device = f"{packed}-{packed}" if packed in OURS else packed
+        device += os.environ.get("TEST_DEVICE", "") if device else ""
         self.model = self.api.driver_load(bytes(model), device.encode())
         assert self.model
         self.context = self.api.driver_start(

@@ -21,8 +21,11 @@ def test_help_and_version():
     assert "turbo3" in run("--help").stdout
     assert run("--version").stdout.startswith("turboquant 0.")
     assert "usage" in run(status=2).stderr
-    for subcommand in ("eval", "size", "bench", "quantize", "convert"):
-        assert f"usage: turboquant {subcommand}" in run(subcommand, "--help").stdout
+    for subcommand in ("eval", "size", "bench", "quantize", "convert", "doctor", "env", "host"):
+        usage, *_, example = run(subcommand, "--help").stdout.splitlines()
+        assert usage.startswith(f"usage: turboquant {subcommand}")
+        assert f"turboquant {subcommand}" in example
+        run(subcommand, "--format nonsense", status=2)
 
 
 def test_the_report_line_counts_every_byte_and_stays_off_standard_output():
@@ -42,6 +45,7 @@ def test_the_report_line_counts_every_byte_and_stays_off_standard_output():
         ("-ctv turbo2", {}, ("f16", "turbo2")),
         ("--cache-type-k Q8_0 --cache_type_v Turbo3_0", {}, ("q8_0", "turbo3")),
         ("-ctk turbo2.5 -ctv turbo3.5 -fa auto -ngl 99", {}, ("turbo2.5", "turbo3.5")),
+        ("-ngl 1 --device none", {}, ("turbo4", "turbo4")),
         ("-ctk turbo2", {"LLAMA_ARG_CACHE_TYPE_K": "q4_0", "LLAMA_ARG_CACHE_TYPE_V": "TURBO3"}, ("turbo2", "turbo3")),
     ],
 )
@@ -74,8 +78,8 @@ def test_stock_types_give_stock_itself(tiny):
         ("", {"LLAMA_ARG_NO_KV_OFFLOAD": "1"}, "drop it"),
         ("-fa off", {}, "use -fa on"),
         ("", {"LLAMA_ARG_FLASH_ATTN": "0"}, "use -fa on"),
-        ("--device none", {}, "drop it"),
-        ("-ngl 1", {}, "-ngl 999"),
+        ("--device CUDA0", {}, "drop the flag"),
+        ("-sm row", {}, "use -sm layer"),
         ("-sm tensor", {}, "use -sm layer"),
         ("--moe-cache-mib 64", {}, "--moe-cache-mib 0"),
         ("", {"TURBOQUANT_ENGINE": "abacus"}, "use cpu"),
@@ -89,7 +93,7 @@ def test_what_would_run_uncompressed_or_wrongly_is_refused_with_advice(tiny, fla
 
 
 def test_a_missing_program_is_named():
-    assert "make host" in run("llama-nothing", status=127).stderr
+    assert "turboquant host" in run("llama-nothing", status=127).stderr
     assert "'/no such/llama-server'" in run(Path("/no such/llama-server"), status=127).stderr
 
 
@@ -99,6 +103,7 @@ def test_a_host_that_cannot_load_the_plug_in_is_not_run(tmp_path):
     static_host.chmod(0o755)
     result = run(static_host, "-ctk turbo3", status=1)
     assert "cannot load the plug-in" in result.stderr
+    assert "`turboquant host` builds" in result.stderr
     assert "served" not in result.stdout
 
 

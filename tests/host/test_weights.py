@@ -10,6 +10,7 @@ import struct
 from pathlib import Path
 
 import gguf
+import harness
 import models
 import numpy as np
 import pytest
@@ -61,11 +62,7 @@ def hosted(path, cache):
 
 
 def perplexity(model, text, *flags):
-    for _ in range(4):  # llama.cpp's logger can lose its last lines
-        log = run("llama-perplexity -c 256 -b 256 -t 1 -ctk f16 -m", model, "-f", text, *flags).stderr
-        if found := re.search(r"PPL = ([\d.]+)", log):
-            return float(found[1])
-    raise AssertionError(log)
+    return harness.perplexity("llama-perplexity -c 256 -b 256 -t 1 -ctk f16 -m", model, "-f", text, *flags)[0]
 
 
 def check_against_floats(path, cache):

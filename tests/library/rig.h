@@ -27,7 +27,7 @@ typedef struct {
     int gqa;          // defaults to 2
     int workers;      // called one after another; defaults to 1
     bool threads;     // the workers run at the same time
-    bool direct; // on a GPU, steps take the direct route; $TEST_DIRECT sets it too
+    bool direct;      // on a GPU, steps take the direct route; $TEST_DIRECT sets it too
     bool cell_lists;  // masks list their cells, as llama.cpp's kv_rows do
     int sliding_window;
     bool non_causal;

@@ -17,7 +17,8 @@ void step_directly(rig *host, const int32_t *cells) {
     const size_t tokens = (size_t)host->tokens;
     const size_t output_bytes = rig_output_size(host) * sizeof(float);
     tq_gpu_array arrays[5] = {0};
-    tq_direct_step step = {.cells = cells, .count = host->tokens, .claims = true, .attention = &host->attention, .observes = true};
+    tq_direct_step step = {
+        .cells = cells, .count = host->tokens, .claims = true, .attention = &host->attention, .observes = true};
     tq_gpu_enter(gpu);
     for (tq_side side = TQ_KEYS; side <= last_side(host); side++) {
         const size_t bytes = row_size(host, side) * sizeof(float);

@@ -16,8 +16,8 @@ void every_head_size_agrees_with_the_reference(void **state);
 void values_inside_keys_agree_with_the_reference(void **state);
 void every_kind_of_mask_and_score_agrees_with_the_reference(void **state);
 
-#define SHAPE_TESTS \
-    cmocka_unit_test(every_pair_of_types_agrees_with_the_reference), \
-    cmocka_unit_test(every_head_size_agrees_with_the_reference), \
-    cmocka_unit_test(values_inside_keys_agree_with_the_reference), \
-    cmocka_unit_test(every_kind_of_mask_and_score_agrees_with_the_reference)
+#define SHAPE_TESTS                                                                                                    \
+    cmocka_unit_test(every_pair_of_types_agrees_with_the_reference),                                                   \
+        cmocka_unit_test(every_head_size_agrees_with_the_reference),                                                   \
+        cmocka_unit_test(values_inside_keys_agree_with_the_reference),                                                 \
+        cmocka_unit_test(every_kind_of_mask_and_score_agrees_with_the_reference)

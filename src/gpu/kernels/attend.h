@@ -40,7 +40,10 @@ static inline bool look_at_block(const state *s, int block) {
         WORDS(cells)[token] = column;
         WORDS(seen)[token] = seen;
         WORDS(tags)[token] = seen && tag != TQ_TAG_EMPTY && c->given.cache.keys.format != TQ_HALVES ? tag : NO_FRAME;
-        FLOATS(value_scales)[token] = !seen ? 0 : has_scales ? tq_scale_value(tile_of(c, VALUES, s->head, s->number)[token]) : 1;
+        FLOATS(value_scales)
+        [token] = !seen        ? 0
+                  : has_scales ? tq_scale_value(tile_of(c, VALUES, s->head, s->number)[token])
+                               : 1;
         if (seen) {
             *visible = (uint32_t)block + 1;
         }
@@ -126,16 +129,16 @@ static inline void find_weights(const state *s, int parity) {
     tq_barrier();
 }
 
-static inline void sum_planes(const state *s, int channel, float *sums) {
+static inline void sum_planes(const state *s, int channel, int width, float *sums) {
     TQ_GLOBAL const uint8_t *tile = tile_of(s->c, VALUES, s->head, s->number);
-    const int width = tq_value_width(&s->c->given.cache.values, channel / TQ_BAND);
     const float unit = value_unit(s->c, channel / TQ_BAND);
     TQ_ROLLED
     for (int part = 0; part < TQ_PARTS; part++) {
         uint32_t levels[8];
         unpack_values(s->c, tile, channel, width, part, levels);
         FOR_ROWS(row) {
-            TQ_LOCAL const four_words *weights = (TQ_LOCAL const four_words *)WORDS(weight_words) + 2 * (row * TQ_PARTS + part);
+            TQ_LOCAL const four_words *weights =
+                (TQ_LOCAL const four_words *)WORDS(weight_words) + 2 * (row * TQ_PARTS + part);
             const int product = dot_band(levels[4], levels[5], levels[6], levels[7], weights[1],
                                          dot_band(levels[0], levels[1], levels[2], levels[3], weights[0], 0));
             sums[row] += (float)product * (FLOATS(weight_steps)[row * TQ_PARTS + part] * unit);
@@ -146,9 +149,11 @@ static inline void sum_planes(const state *s, int channel, float *sums) {
 static inline void sum_rows(const state *s, int channel, float *sums) {
     const tq_gpu_cache *cache = &s->c->given.cache;
     TQ_GLOBAL const uint8_t *stored = row_in_block(s, VALUES, 0);
-    for (int token = 0; token < TQ_TILE; token++, stored += s->in_window ? cache->slot_bytes : cache->values.row_bytes) {
+    for (int token = 0; token < TQ_TILE;
+         token++, stored += s->in_window ? cache->slot_bytes : cache->values.row_bytes) {
         const uint32_t seen = WORDS(seen)[token];
-        const float value = seen ? stored_channel(stored, rows_are_halves(s->c, VALUES), cache->values.size, channel) : 0;
+        const float value =
+            seen ? stored_channel(stored, rows_are_halves(s->c, VALUES), cache->values.size, channel) : 0;
         FOR_ROWS(row) {
             sums[row] += seen >> row & 1 ? FLOATS(scores)[row * TQ_TILE + token] * value : 0;
         }
@@ -162,10 +167,16 @@ static inline void add_values(const state *s) {
         FOR_ROWS(row) {
             sums[row] = FLOATS(sums)[row * size + channel] * FLOATS(fades)[row];
         }
-        if (!s->in_window && s->c->given.cache.values.format == TQ_PLANES) {
-            sum_planes(s, channel, sums);
-        } else {
+        // Each kind of band gets a loop of its own, with its tables outside it.
+        const int width = tq_value_width(&s->c->given.cache.values, channel / TQ_BAND);
+        if (s->in_window || s->c->given.cache.values.format != TQ_PLANES) {
             sum_rows(s, channel, sums);
+        } else if (width == 3) {
+            sum_planes(s, channel, 3, sums);
+        } else if (width == 4) {
+            sum_planes(s, channel, 4, sums);
+        } else {
+            sum_planes(s, channel, TQ_MIN(width, 2), sums);
         }
         FOR_ROWS(row) {
             FLOATS(sums)[row * size + channel] = sums[row];
@@ -177,7 +188,8 @@ static inline void add_values(const state *s) {
 // The sums of one query in one share, then its largest score and its total.
 static inline TQ_GLOBAL float *partial_of(const call *c, int chunk, int split, int row) {
     const tq_gpu_attention *attention = &c->given.attention;
-    return scratch_of(c) + ((chunk * attention->splits + split) * attention->chunk_rows + row) * (c->given.cache.values.size + 2);
+    return scratch_of(c) +
+           ((chunk * attention->splits + split) * attention->chunk_rows + row) * (c->given.cache.values.size + 2);
 }
 
 // `chunk` is counted within the launch.

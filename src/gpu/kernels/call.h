@@ -7,8 +7,8 @@
 
 #define FOR_THREADS(item, count) for (int item = tq_thread(); item < (count); item += tq_threads())
 
-// PoCL copies all the code that follows a barrier which may be skipped, and then takes hours. So loops with barriers run
-// at least once, and a step with nothing to do is skipped only elsewhere. Running it anyway must do no harm.
+// PoCL copies all the code that follows a barrier which may be skipped, and then takes hours. So loops with barriers
+// run at least once, and a step with nothing to do is skipped only elsewhere. Running it anyway must do no harm.
 #ifdef TQ_NO_SKIPPED_BARRIERS
 #define MAY_SKIP(condition) false
 #else

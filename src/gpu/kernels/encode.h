@@ -183,7 +183,8 @@ static inline void encode_key(const call *c, const column *work, bool broken) {
 
     paths found = start_paths();
     for (int band = 0; band < bands; band++) {
-        int offset = work->job.known ? known[1 + band] : lowest_rung(c, work, basis, band) - exponent * TQ_RUNGS_PER_OCTAVE;
+        int offset =
+            work->job.known ? known[1 + band] : lowest_rung(c, work, basis, band) - exponent * TQ_RUNGS_PER_OCTAVE;
         offset = work->job.known ? offset : TQ_CLAMP(offset, 0, TQ_OFFSET_TOP - spare);
         if (!as_bytes) {
             offset += search_band(c, work, &found, band, basis.widths[band], basis.rungs[band] + offset, exponent,

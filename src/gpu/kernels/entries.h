@@ -11,8 +11,16 @@
                               TQ_GLOBAL uint8_t *input2, TQ_GLOBAL uint8_t *output,                                    \
                               tq_gpu_arguments given TQ_LOCAL_PARAMETER) {                                             \
         TQ_LOCAL_DECLARATION                                                                                           \
-        const call c = {keys, values, tables, common, input0 + given.offsets[0], input1 + given.offsets[1],            \
-                        input2 + given.offsets[2], output + given.offsets[3], (TQ_LOCAL uint32_t *)local_memory, given}; \
+        const call c = {keys,                                                                                          \
+                        values,                                                                                        \
+                        tables,                                                                                        \
+                        common,                                                                                        \
+                        input0 + given.offsets[0],                                                                     \
+                        input1 + given.offsets[1],                                                                     \
+                        input2 + given.offsets[2],                                                                     \
+                        output + given.offsets[3],                                                                     \
+                        (TQ_LOCAL uint32_t *)local_memory,                                                             \
+                        given};                                                                                        \
         run_##name(&c);                                                                                                \
     }
 

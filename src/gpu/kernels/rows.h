@@ -80,7 +80,8 @@ static inline void run_fill_frame(const call *c) {
         float distance = 0;
         for (int i = 0; i < size; i++) {
             const int channel = basis.order[i];
-            const float apart = (stored_channel(stored, true, size, channel) - mean[channel]) * tq_brain_to_float(basis.weights[i]);
+            const float apart =
+                (stored_channel(stored, true, size, channel) - mean[channel]) * tq_brain_to_float(basis.weights[i]);
             distance += apart * apart;
         }
         distances[key] = isfinite(distance) ? distance : 0;
@@ -95,7 +96,8 @@ static inline void run_fill_frame(const call *c) {
         }
         for (int band = 0; band < size / TQ_BAND; band++) {
             rounding += roundings[band];
-            least_reach = fminf(least_reach, tq_rung_value(basis.rungs[band]) * constants_of(c)->spreads[basis.widths[band]]);
+            least_reach =
+                fminf(least_reach, tq_rung_value(basis.rungs[band]) * constants_of(c)->spreads[basis.widths[band]]);
         }
         *frame_head_of(c, frame, head) = tq_frame_gain(farthest, rounding, least_reach);
     }
@@ -117,8 +119,9 @@ static inline void run_prepare(const call *c) {
     code_key(c, basis_of(c, frame, head), x, -frame_of(c, frame)->shift, coded, in_frame ? size : 0);
     FOR_THREADS(i, as_row ? 0 : size) {
         scratch_of(c)[i * c->given.count * c->given.cache.heads + tq_group_number()] =
-            in_frame ? (coded[i] - stored_channel(mean_of(c, frame, head), false, size, i)) / *frame_head_of(c, frame, head)
-                     : x[i];
+            in_frame
+                ? (coded[i] - stored_channel(mean_of(c, frame, head), false, size, i)) / *frame_head_of(c, frame, head)
+                : x[i];
     }
 }
 
@@ -150,7 +153,8 @@ static inline float decoded_value(const call *c, int head, int cell, int channel
     TQ_GLOBAL const uint8_t *tile = tile_of(c, VALUES, head, cell / TQ_TILE);
     const int token = cell % TQ_TILE;
     uint32_t levels[8];
-    unpack_values(c, tile, channel, tq_value_width(&c->given.cache.values, channel / TQ_BAND), tq_quad_of(token) / 8, levels);
+    unpack_values(c, tile, channel, tq_value_width(&c->given.cache.values, channel / TQ_BAND), tq_quad_of(token) / 8,
+                  levels);
     return (float)(int8_t)(word_at(levels, tq_quad_of(token) % 8) >> 8 * tq_byte_in_quad(token)) *
            (tq_scale_value(tile[token]) * value_unit(c, channel / TQ_BAND));
 }
@@ -158,8 +162,7 @@ static inline float decoded_value(const call *c, int head, int cell, int channel
 // A key's nibbles, or a value's scale byte, among the scales that go with a transfer.
 static inline TQ_GLOBAL uint8_t *scales_of(const call *c, int row, int head) {
     const int per_head = 2 + tq_bands(&c->given.cache.keys);
-    return c->input1 + (row * c->given.cache.heads + head) * per_head +
-           (c->given.side == KEYS ? 0 : per_head - 1);
+    return c->input1 + (row * c->given.cache.heads + head) * per_head + (c->given.side == KEYS ? 0 : per_head - 1);
 }
 
 // The rows of consecutive cells as f16, and their scales. Cells in the window are passed over.
@@ -191,8 +194,9 @@ static inline void run_export(const call *c) {
     }
     TQ_GLOBAL const uint8_t *tile = tile_of(c, side, head, cell / TQ_TILE);
     FOR_THREADS(i, as_row || size == 0 ? 0 : side == KEYS ? 1 + size / TQ_BAND : 1) {
-        scales_of(c, row, head)[i] =
-            side == KEYS ? (uint8_t)tq_key_nibble((TQ_GLOBAL const uint32_t *)tile, i, cell % TQ_TILE) : tile[cell % TQ_TILE];
+        scales_of(c, row, head)[i] = side == KEYS
+                                         ? (uint8_t)tq_key_nibble((TQ_GLOBAL const uint32_t *)tile, i, cell % TQ_TILE)
+                                         : tile[cell % TQ_TILE];
     }
 }
 

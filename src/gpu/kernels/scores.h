@@ -96,8 +96,9 @@ static inline void code_queries(const state *s, tq_basis basis, int size) {
         TQ_GLOBAL const float *query = query_of(s, item / size) + shared;
         const int channel = basis.order[item % size];
         const turning turn = turning_of(s->c, channel, s->shift, true);
-        FLOATS(stage)[item] = (turn.own * query[channel] + turn.other * query[turn.partner]) /
-                              tq_brain_to_float(basis.weights[item % size]);
+        FLOATS(stage)
+        [item] = (turn.own * query[channel] + turn.other * query[turn.partner]) /
+                 tq_brain_to_float(basis.weights[item % size]);
     }
     tq_barrier();
     FOR_THREADS(item, s->rows * size) {
@@ -139,7 +140,8 @@ static inline void score_halves(const state *s, int side, int size, int first_ch
             const int line = item & (lines - 1);
             const int token = item / lines;
             if (line < count && WORDS(seen)[token]) {
-                TQ_GLOBAL const uint16_t *pair = (TQ_GLOBAL const uint16_t *)row_in_block(s, side, token) + 2 * (first + line);
+                TQ_GLOBAL const uint16_t *pair =
+                    (TQ_GLOBAL const uint16_t *)row_in_block(s, side, token) + 2 * (first + line);
                 WORDS(stage)[line * PAIR_STRIDE + token] = pair[0] | (uint32_t)pair[1] << 16;
             }
         }
@@ -150,7 +152,8 @@ static inline void score_halves(const state *s, int side, int size, int first_ch
                 const uint32_t pair = WORDS(stage)[line * PAIR_STRIDE + token];
                 FOR_ROWS(row) {
                     TQ_LOCAL const float *query = FLOATS(queries) + row * s->size + first_channel + 2 * (first + line);
-                    sums[row] += query[0] * tq_half_to_float((uint16_t)pair) + query[1] * tq_half_to_float((uint16_t)(pair >> 16));
+                    sums[row] += query[0] * tq_half_to_float((uint16_t)pair) +
+                                 query[1] * tq_half_to_float((uint16_t)(pair >> 16));
                 }
             }
             FOR_ROWS(row) {
@@ -164,12 +167,15 @@ static inline void score_halves(const state *s, int side, int size, int first_ch
 // ---- Bytes ----
 
 // Adds a staged band, which is band `query_band` of the queries.
-static inline void dot_with_queries(const state *s, int staged_band, int query_band, int token, float scale, float *sums) {
+static inline void dot_with_queries(const state *s, int staged_band, int query_band, int token, float scale,
+                                    float *sums) {
     TQ_LOCAL const uint32_t *levels = WORDS(stage) + 4 * staged_band * TQ_STAGE_STRIDE + token;
-    const four_words key = {levels[0], levels[TQ_STAGE_STRIDE], levels[2 * TQ_STAGE_STRIDE], levels[3 * TQ_STAGE_STRIDE]};
+    const four_words key = {levels[0], levels[TQ_STAGE_STRIDE], levels[2 * TQ_STAGE_STRIDE],
+                            levels[3 * TQ_STAGE_STRIDE]};
     FOR_ROWS(row) {
         const int band = row * (s->size / TQ_BAND) + query_band;
-        const int product = dot_band(key.a, key.b, key.c, key.d, ((TQ_LOCAL const four_words *)WORDS(query_words))[band], 0);
+        const int product =
+            dot_band(key.a, key.b, key.c, key.d, ((TQ_LOCAL const four_words *)WORDS(query_words))[band], 0);
         sums[row] += (float)product * (FLOATS(query_steps)[band] * scale);
     }
 }
@@ -220,7 +226,8 @@ static inline void score_values(const state *s, int size) {
 }
 
 static inline bool awaits_present_coding(const state *s, uint32_t tag) {
-    return tag < TQ_TAG_SLOT && frame_of(s->c, (int)tag)->basis == s->basis && frame_of(s->c, (int)tag)->shift == s->shift;
+    return tag < TQ_TAG_SLOT && frame_of(s->c, (int)tag)->basis == s->basis &&
+           frame_of(s->c, (int)tag)->shift == s->shift;
 }
 
 // The codes of every cell whose frame has the basis and shift that the queries are coded for.
@@ -272,7 +279,8 @@ static inline void score_mean(const state *s, int frame, int size) {
     TQ_GLOBAL const uint8_t *mean = mean_of(s->c, frame, s->head);
     FOR_THREADS(item, s->rows * bands) {
         const int band = item % bands;
-        TQ_LOCAL const float *query = FLOATS(queries) + item / bands * s->size + s->c->given.cache.shared + band * TQ_BAND;
+        TQ_LOCAL const float *query =
+            FLOATS(queries) + item / bands * s->size + s->c->given.cache.shared + band * TQ_BAND;
         float product = 0;
         TQ_UNROLL
         for (int i = 0; i < TQ_BAND; i++) {

@@ -51,7 +51,6 @@ static inline ushort tq_float_to_half(float value) {
 #define TQ_LOCAL
 #define TQ_LOCAL_PARAMETER
 #define TQ_LOCAL_DECLARATION extern __attribute__((shared, aligned(16))) unsigned local_memory[];
-#define TQ_ENTRY extern "C" __attribute__((global)) void
 #define uint64_t unsigned long long
 #undef NAN
 #undef INFINITY
@@ -62,6 +61,8 @@ static inline ushort tq_float_to_half(float value) {
 
 #if defined(__HIP__)
 
+// The default bound of 1024 threads leaves each too few registers.
+#define TQ_ENTRY extern "C" __attribute__((global, amdgpu_flat_work_group_size(1, 256))) void
 #define inline __attribute__((device, always_inline)) inline
 #define size_t __SIZE_TYPE__
 #define tq_thread() ((int)__builtin_amdgcn_workitem_id_x())
@@ -96,6 +97,7 @@ static inline ushort tq_float_to_half(float value) {
 
 #else
 
+#define TQ_ENTRY extern "C" __attribute__((global)) void
 #define inline __attribute__((device, always_inline)) __inline__
 #define tq_thread() ((int)threadIdx.x)
 #define tq_threads() ((int)blockDim.x)

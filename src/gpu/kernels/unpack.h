@@ -86,16 +86,19 @@ static inline four_words table_at(TQ_GLOBAL const void *bytes, uint32_t lift, ui
 // `path` is the lowest plane, for this channel and for the three before it. Higher planes lie `stride` words apart,
 // except the highest, which is at `top`.
 static inline void unpack_levels(const call *c, int width, four_words path, TQ_GLOBAL const uint32_t *plane, int stride,
- int top, uint32_t levels[8]) {
+                                 int top, uint32_t levels[8]) {
     TQ_GLOBAL const tq_codebook *book = &constants_of(c)->books[width];
     four_words low = {TQ_SUBSET_LOW(path.a, path.b, path.c, path.d), TQ_SUBSET_HIGH(path.a, path.b, path.c, path.d),
-                      width > 1 ? plane[width == 2 ? top : stride] : 0, width > 2 ? plane[width == 3 ? top : 2 * stride] : 0};
+                      width > 1 ? plane[width == 2 ? top : stride] : 0,
+                      width > 2 ? plane[width == 3 ? top : 2 * stride] : 0};
     if (tq_fine_bits(width) == 0) {
         look_up_planes(table_at(book->coarse, LIFT_LEVELS, SIGN_BITS), low, levels);
         return;
     }
-    const four_words high = {width == 4 ? low.b : width == 5 ? low.c : low.d, plane[(width - 3) * stride],
-                             plane[(width - 2) * stride], plane[top]};
+    const four_words high = {width == 4   ? low.b
+                             : width == 5 ? low.c
+                                          : low.d,
+                             plane[(width - 3) * stride], plane[(width - 2) * stride], plane[top]};
     uint32_t fine[8];
     low.b = width > 4 ? low.b : 0;
     low.c = width > 5 ? low.c : 0;

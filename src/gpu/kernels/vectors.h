@@ -124,7 +124,8 @@ static inline turning turning_of(const call *c, int channel, int shift, bool is_
         TQ_GLOBAL const float *gains = frequencies + pairs;
         const bool is_second = cache->rope_halves ? place >= pairs : place % 2 == 1;
         const float frequency = frequencies[cache->rope_halves ? place % pairs : place / 2];
-        float turns = reduced_turns((float)(shift & ~0xFFF), frequency) + reduced_turns((float)(shift & 0xFFF), frequency);
+        float turns =
+            reduced_turns((float)(shift & ~0xFFF), frequency) + reduced_turns((float)(shift & 0xFFF), frequency);
         turns -= rintf(turns);
         turn.partner += (is_second ? -1 : 1) * (cache->rope_halves ? pairs : 1);
         const float ratio = gains[channel] / gains[turn.partner];

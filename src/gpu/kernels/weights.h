@@ -22,8 +22,9 @@ static inline void run_prepare_inputs(const call *c) {
     if (item >= (uint32_t)c->given.count) {
         return;
     }
-    TQ_GLOBAL const float *values = (TQ_GLOBAL const float *)(c->input0 + vector_offset(&product->inputs, item / product->blocks)) +
-                                    item % product->blocks * TQ_BLOCK;
+    TQ_GLOBAL const float *values =
+        (TQ_GLOBAL const float *)(c->input0 + vector_offset(&product->inputs, item / product->blocks)) +
+        item % product->blocks * TQ_BLOCK;
     TQ_GLOBAL uint32_t *words = (TQ_GLOBAL uint32_t *)c->input2 + (uint64_t)item * TQ_INPUT_BLOCK_WORDS;
     float x[TQ_BLOCK];
     TQ_UNROLL
@@ -62,8 +63,9 @@ static inline weight_row weight_row_at(const call *c, uint32_t slice, uint32_t r
     weight_row found;
     found.lane = in_matrix % TQ_GROUP;
     found.rows = TQ_MIN(product->matrix_rows - (in_matrix - found.lane), (uint32_t)TQ_GROUP);
-    found.lines = c->keys + ((uint64_t)(number - found.lane) * product->matrix_blocks + product->first_block * found.rows) *
-                                tq_block_bytes((tq_weight_type)product->type);
+    found.lines =
+        c->keys + ((uint64_t)(number - found.lane) * product->matrix_blocks + product->first_block * found.rows) *
+                      tq_block_bytes((tq_weight_type)product->type);
     return found;
 }
 
@@ -99,8 +101,9 @@ static inline void multiply_row(const call *c, weight_row row, uint32_t block, u
         TQ_UNROLL
         for (int i = 0; i < TQ_INPUTS_PER_GROUP; i++) {
             if (i < count) {
-                TQ_GLOBAL const uint32_t *words = (TQ_GLOBAL const uint32_t *)c->input2 +
-                                                  ((uint64_t)(first_input + i) * product->blocks + block) * TQ_INPUT_BLOCK_WORDS;
+                TQ_GLOBAL const uint32_t *words =
+                    (TQ_GLOBAL const uint32_t *)c->input2 +
+                    ((uint64_t)(first_input + i) * product->blocks + block) * TQ_INPUT_BLOCK_WORDS;
                 const four_words first = {words[0], words[1], words[2], words[3]};
                 const four_words second = {words[4], words[5], words[6], words[7]};
                 sums[i] += ((float)dot_band(levels[0], levels[1], levels[2], levels[3], first, 0) * scales[0] +
@@ -123,10 +126,10 @@ static inline void run_multiply(const call *c) {
     const uint32_t first_output = outer * outputs->counts[0] + inner;
     const int count = TQ_MIN(c->given.count, (int)(outputs->counts[0] - inner));
     const bool has_experts = product->choices.counts[0] > 0;
-    const uint32_t slice = has_experts
-                               ? (uint32_t)choice_for(c, first_output)
-                               : outer / outputs->counts[1] / (outputs->counts[2] / product->slices[1]) * product->slices[0] +
-                                     outer % outputs->counts[1] / (outputs->counts[1] / product->slices[0]);
+    const uint32_t slice =
+        has_experts ? (uint32_t)choice_for(c, first_output)
+                    : outer / outputs->counts[1] / (outputs->counts[2] / product->slices[1]) * product->slices[0] +
+                          outer % outputs->counts[1] / (outputs->counts[1] / product->slices[0]);
     const int shares = TQ_MAX(tq_threads() / TQ_GROUP, 1);
     TQ_LOCAL float *partial = (TQ_LOCAL float *)c->shared;
     FOR_THREADS(item, shares * TQ_GROUP) {

@@ -21,11 +21,11 @@ static HANDLE job; // closing it, as the end of this process does, ends the prog
 static bool succeeded(BOOL result) {
     if (!result) {
         const DWORD error = GetLastError();
-        errno = error == ERROR_FILE_NOT_FOUND || error == ERROR_PATH_NOT_FOUND ? ENOENT
+        errno = error == ERROR_FILE_NOT_FOUND || error == ERROR_PATH_NOT_FOUND     ? ENOENT
                 : error == ERROR_ACCESS_DENIED || error == ERROR_SHARING_VIOLATION ? EACCES
-                : error == ERROR_DISK_FULL                                     ? ENOSPC
-                : error == ERROR_BAD_EXE_FORMAT                                ? ENOEXEC
-                                                                               : EIO;
+                : error == ERROR_DISK_FULL                                         ? ENOSPC
+                : error == ERROR_BAD_EXE_FORMAT                                    ? ENOEXEC
+                                                                                   : EIO;
     }
     return result;
 }
@@ -136,9 +136,9 @@ bool os_make_temporary(char *path) {
 
 int os_open_sized(const char *path, uint64_t size) {
     const HANDLE file = open_existing(path, GENERIC_WRITE);
-    const bool sized = file && succeeded(SetFilePointerEx(file, (LARGE_INTEGER){.QuadPart = (LONGLONG)size}, NULL,
-                                                          FILE_BEGIN) &&
-                                         SetEndOfFile(file));
+    const bool sized =
+        file && succeeded(SetFilePointerEx(file, (LARGE_INTEGER){.QuadPart = (LONGLONG)size}, NULL, FILE_BEGIN) &&
+                          SetEndOfFile(file));
     return sized ? _open_osfhandle((intptr_t)file, 0) : -1;
 }
 
@@ -199,8 +199,8 @@ static HANDLE start(char *const *command, HANDLE input, HANDLE output, HANDLE er
                           .hStdError = errors};
     PROCESS_INFORMATION made = {0};
     char *line = command_line(command);
-    if (line && succeeded(CreateProcessA(command[0], line, NULL, NULL, TRUE, CREATE_SUSPENDED, NULL, NULL, &setup,
-                                         &made))) {
+    if (line &&
+        succeeded(CreateProcessA(command[0], line, NULL, NULL, TRUE, CREATE_SUSPENDED, NULL, NULL, &setup, &made))) {
         AssignProcessToJobObject(job, made.hProcess);
         ResumeThread(made.hThread);
         CloseHandle(made.hThread);

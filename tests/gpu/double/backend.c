@@ -1,5 +1,5 @@
-// A stand-in for llama.cpp's CUDA or HIP backend, on the double of that runtime: two devices whose memory the CPU cannot
-// read, with streams and events. The stock CPU backend does the arithmetic, as late as the streams allow.
+// A stand-in for llama.cpp's CUDA or HIP backend, on the double of that runtime: two devices whose memory the CPU
+// cannot read, with streams and events. The stock CPU backend does the arithmetic, as late as the streams allow.
 //
 //   DOUBLE_KIND=NAME       the backend's name, CUDA by default; any other than the runtime's own has no direct route
 //   DOUBLE_INTEGRATED=1    the devices share the CPU's memory
@@ -47,12 +47,14 @@ static void *base_of(ggml_backend_buffer_t buffer) {
     return buffer->context;
 }
 
-static void set_now(ggml_backend_buffer_t buffer, struct ggml_tensor *tensor, const void *data, size_t offset, size_t size) {
+static void set_now(ggml_backend_buffer_t buffer, struct ggml_tensor *tensor, const void *data, size_t offset,
+                    size_t size) {
     GGML_ASSERT((uintptr_t)tensor->data + offset + size - (uintptr_t)buffer->context <= buffer->size);
     memcpy(readable(tensor) + offset, data, size);
 }
 
-static void get_now(ggml_backend_buffer_t buffer, const struct ggml_tensor *tensor, void *data, size_t offset, size_t size) {
+static void get_now(ggml_backend_buffer_t buffer, const struct ggml_tensor *tensor, void *data, size_t offset,
+                    size_t size) {
     GGML_ASSERT((uintptr_t)tensor->data + offset + size - (uintptr_t)buffer->context <= buffer->size);
     memcpy(data, readable(tensor) + offset, size);
 }
@@ -63,8 +65,11 @@ static void clear(ggml_backend_buffer_t buffer, uint8_t value) {
 
 static ggml_backend_buffer_t allocate(ggml_backend_buffer_type_t type, size_t size) {
     const fake_device *self = type->device->context;
-    void *memory = type == &pinned_type ? double_pinned(size) : (void *)double_memory(self->number, size); // NOLINT(performance-no-int-to-ptr)
-    const struct ggml_backend_buffer_i table = {.free_buffer = free_buffer, .get_base = base_of, .set_tensor = set_now, .get_tensor = get_now, .clear = clear};
+    void *memory = type == &pinned_type
+                       ? double_pinned(size)
+                       : (void *)double_memory(self->number, size); // NOLINT(performance-no-int-to-ptr)
+    const struct ggml_backend_buffer_i table = {
+        .free_buffer = free_buffer, .get_base = base_of, .set_tensor = set_now, .get_tensor = get_now, .clear = clear};
     return memory ? ggml_backend_buffer_init(type, table, memory, size) : NULL;
 }
 
@@ -93,17 +98,20 @@ static void require_own(ggml_backend_t backend, const struct ggml_tensor *tensor
     GGML_ASSERT(buffer->buft == &((fake_device *)backend->device->context)->type);
 }
 
-static void set_later(ggml_backend_t backend, struct ggml_tensor *tensor, const void *data, size_t offset, size_t size) {
+static void set_later(ggml_backend_t backend, struct ggml_tensor *tensor, const void *data, size_t offset,
+                      size_t size) {
     require_own(backend, tensor);
     double_upload((uintptr_t)tensor->data + offset, data, size, backend->context);
 }
 
-static void get_later(ggml_backend_t backend, const struct ggml_tensor *tensor, void *data, size_t offset, size_t size) {
+static void get_later(ggml_backend_t backend, const struct ggml_tensor *tensor, void *data, size_t offset,
+                      size_t size) {
     require_own(backend, tensor);
     double_download(data, (uintptr_t)tensor->data + offset, size, backend->context);
 }
 
-static bool copy_later(ggml_backend_t source, ggml_backend_t target, const struct ggml_tensor *from, struct ggml_tensor *to) {
+static bool copy_later(ggml_backend_t source, ggml_backend_t target, const struct ggml_tensor *from,
+                       struct ggml_tensor *to) {
     if (source->guid != &guid || target->guid != &guid || ggml_backend_buffer_is_host(from->buffer)) {
         return false;
     }
@@ -171,9 +179,15 @@ static void free_backend(ggml_backend_t backend) {
 
 static ggml_backend_t start(ggml_backend_dev_t device, const char *parameters) {
     (void)parameters;
-    const struct ggml_backend_i table = {.get_name = backend_name, .free = free_backend, .set_tensor_async = set_later, .get_tensor_async = get_later,
-                                         .cpy_tensor_async = copy_later, .synchronize = synchronize, .graph_compute = compute,
-                                         .event_record = record_event, .event_wait = wait_event};
+    const struct ggml_backend_i table = {.get_name = backend_name,
+                                         .free = free_backend,
+                                         .set_tensor_async = set_later,
+                                         .get_tensor_async = get_later,
+                                         .cpy_tensor_async = copy_later,
+                                         .synchronize = synchronize,
+                                         .graph_compute = compute,
+                                         .event_record = record_event,
+                                         .event_wait = wait_event};
     struct ggml_backend *made = malloc(sizeof *made);
     GGML_ASSERT(made);
     *made = (struct ggml_backend){&guid, table, device, double_stream(((fake_device *)device->context)->number)};
@@ -273,15 +287,20 @@ static ggml_backend_dev_t device_at(ggml_backend_reg_t registry, size_t index) {
 }
 
 TQ_EXPORT ggml_backend_reg_t ggml_backend_init(void) {
-    static struct ggml_backend_reg registry = {GGML_BACKEND_API_VERSION, {registry_name, device_count, device_at, NULL}, NULL};
-    const struct ggml_backend_buffer_type_i type_table = {.get_name = type_name, .alloc_buffer = allocate, .get_alignment = alignment,
-                                                          .get_max_size = largest_buffer, .is_host = is_host};
-    const struct ggml_backend_device_i table = {device_name, device_description, device_memory, device_type, properties, start,
-                                                own_type, host_type, NULL, supports_op, supports_type, offloads,
-                                                new_event, free_event, finish_event};
+    static struct ggml_backend_reg registry = {
+        GGML_BACKEND_API_VERSION, {registry_name, device_count, device_at, NULL}, NULL};
+    const struct ggml_backend_buffer_type_i type_table = {.get_name = type_name,
+                                                          .alloc_buffer = allocate,
+                                                          .get_alignment = alignment,
+                                                          .get_max_size = largest_buffer,
+                                                          .is_host = is_host};
+    const struct ggml_backend_device_i table = {
+        device_name, device_description, device_memory, device_type, properties, start,      own_type,    host_type,
+        NULL,        supports_op,        supports_type, offloads,    new_event,  free_event, finish_event};
     for (int i = 0; !cpu && i < DOUBLE_DEVICES; i++) {
         fake_device *self = &devices[i];
-        *self = (fake_device){.device = {table, &registry, self}, .type = {type_table, &self->device, NULL}, .number = i};
+        *self =
+            (fake_device){.device = {table, &registry, self}, .type = {type_table, &self->device, NULL}, .number = i};
         snprintf(self->name, sizeof self->name, "%s%d", registry_name(&registry), i);
         snprintf(self->description, sizeof self->description, "Double %d", i);
         snprintf(self->address, sizeof self->address, "0000:%02x:00.0", 0x0A + i);

@@ -1,6 +1,6 @@
-// A stand-in for CUDA's driver or for HIP, for tests. It runs our kernels as C, and as late as the runtime's rules allow:
-// nothing in a stream runs until somebody waits for it. A missing wait therefore gives a wrong result. The addresses
-// that it hands out cannot be read by the CPU, and it aborts on a call that breaks a documented rule.
+// A stand-in for CUDA's driver or for HIP, for tests. It runs our kernels as C, and as late as the runtime's rules
+// allow: nothing in a stream runs until somebody waits for it. A missing wait therefore gives a wrong result. The
+// addresses that it hands out cannot be read by the CPU, and it aborts on a call that breaks a documented rule.
 //
 //   DOUBLE_FAIL=CALL:N    the Nth call of that name in cuda_api.h fails, and so do all later ones
 //   DOUBLE_MEMORY=MIB     the devices' memory

@@ -42,13 +42,15 @@ void double_run_kernel(tq_kernel kernel, unsigned groups, unsigned threads, size
                        uint8_t *const buffers[TQ_BUFFERS], const tq_gpu_arguments *arguments) {
 #define ENTRY_OF(name) tq_kernel_##name,
     static __typeof__(tq_kernel_write) *const entries[TQ_KERNELS] = {TQ_GPU_KERNELS(ENTRY_OF)};
-    const bool by_threads = kernel == TQ_KERNEL_encode || kernel == TQ_KERNEL_prepare_inputs || kernel == TQ_KERNEL_look_up;
+    const bool by_threads =
+        kernel == TQ_KERNEL_encode || kernel == TQ_KERNEL_prepare_inputs || kernel == TQ_KERNEL_look_up;
     thread_count = by_threads ? (int)threads : 1;
     local_memory = malloc(local_bytes);
     for (group_number = 0; local_memory && group_number < (int)groups; group_number++) {
         memset(local_memory, 0xFF, local_bytes);
         for (thread_number = 0; thread_number < thread_count; thread_number++) {
-            entries[kernel](buffers[0], buffers[1], buffers[2], buffers[3], buffers[4], buffers[5], buffers[6], buffers[7], *arguments);
+            entries[kernel](buffers[0], buffers[1], buffers[2], buffers[3], buffers[4], buffers[5], buffers[6],
+                            buffers[7], *arguments);
         }
     }
     free(local_memory);

@@ -42,7 +42,8 @@ static size_t device_bytes;
 static bool initialised;
 static _Thread_local int current = -1;
 
-#define REQUIRE(rule) ((rule) ? (void)0 : (fprintf(stderr, "the driver's double: %s breaks %s\n", __func__, #rule), abort()))
+#define REQUIRE(rule)                                                                                                  \
+    ((rule) ? (void)0 : (fprintf(stderr, "the driver's double: %s breaks %s\n", __func__, #rule), abort()))
 
 static bool is_made_to_fail(const char *function) {
     static long seen;
@@ -161,7 +162,8 @@ static const block *block_with(uintptr_t address, size_t bytes) {
 static uintptr_t add_block(int device, size_t bytes) {
     const char *limit = getenv("DOUBLE_MEMORY");
     void *memory = NULL;
-    if ((limit && device != PINNED && device_bytes + bytes > strtoull(limit, NULL, 10) << 20) || posix_memalign(&memory, 256, bytes)) {
+    if ((limit && device != PINNED && device_bytes + bytes > strtoull(limit, NULL, 10) << 20) ||
+        posix_memalign(&memory, 256, bytes)) {
         return 0;
     }
     const uintptr_t start = (uintptr_t)memset(memory, 0xFF, bytes) | (uintptr_t)(device != PINNED) << 62;
@@ -267,7 +269,8 @@ int double_fill(uintptr_t to, unsigned char value, size_t bytes, void *queue) {
 // ---- Kernels ----
 
 #define KERNEL_NAME(name) "tq_kernel_" #name,
-static const char *const kernel_names[DOUBLE_DEVICES][TQ_KERNELS] = {{TQ_GPU_KERNELS(KERNEL_NAME)}, {TQ_GPU_KERNELS(KERNEL_NAME)}};
+static const char *const kernel_names[DOUBLE_DEVICES][TQ_KERNELS] = {{TQ_GPU_KERNELS(KERNEL_NAME)},
+                                                                     {TQ_GPU_KERNELS(KERNEL_NAME)}};
 static const char IMAGE[IMAGE_BYTES] = "\177ELF";
 
 typedef struct {
@@ -312,11 +315,16 @@ static void run_kernel(void *data) {
     }
 }
 
-int double_launch(void *function, unsigned groups, unsigned groups_y, unsigned groups_z, unsigned threads, unsigned threads_y,
-                  unsigned threads_z, unsigned local_bytes, void *queue, void **parameters, void **extra) {
+int double_launch(void *function, unsigned groups, unsigned groups_y, unsigned groups_z, unsigned threads,
+                  unsigned threads_y, unsigned threads_z, unsigned local_bytes, void *queue, void **parameters,
+                  void **extra) {
     MAY_FAIL()
     const int number = (int)(((uintptr_t)function - (uintptr_t)kernel_names) / sizeof(char *));
-    kernel_launch work = {(tq_kernel)(number % TQ_KERNELS), number / TQ_KERNELS, groups, threads, local_bytes,
+    kernel_launch work = {(tq_kernel)(number % TQ_KERNELS),
+                          number / TQ_KERNELS,
+                          groups,
+                          threads,
+                          local_bytes,
                           .arguments = *(const tq_gpu_arguments *)parameters[TQ_BUFFERS]};
     REQUIRE(work.device == current && ((stream *)queue)->device == current && !extra);
     REQUIRE(groups > 0 && groups <= INT32_MAX && threads > 0 && threads <= 1024 && local_bytes <= 48 << 10);
@@ -448,7 +456,8 @@ static int double_destroy_program(void **program) {
     return 0;
 }
 
-#define ALIAS(ours, cuda, hip, ...) TQ_EXPORT __attribute__((alias("double_" #ours))) int THEIR_NAME(cuda, hip)(__VA_ARGS__);
+#define ALIAS(ours, cuda, hip, ...)                                                                                    \
+    TQ_EXPORT __attribute__((alias("double_" #ours))) int THEIR_NAME(cuda, hip)(__VA_ARGS__);
 RUNTIME_CALLS(ALIAS)
 COMPILER_CALLS(ALIAS)
 #ifdef DOUBLE_OF_HIP

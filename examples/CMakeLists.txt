@@ -1,0 +1,5 @@
+cmake_minimum_required(VERSION 3.18)
+project(attend LANGUAGES C)
+find_package(turboquant 0.1 REQUIRED)
+add_executable(attend attend.c)
+target_link_libraries(attend PRIVATE turboquant::turboquant)

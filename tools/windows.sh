@@ -1,0 +1,34 @@
+#!/bin/sh
+# Cross-builds what the tests under Wine need into FOLDER: cmocka from Debian's source package, and llama.cpp.
+# Usage: windows.sh FOLDER
+set -eu
+tools=$(cd "$(dirname "$0")" && pwd)
+toolchain=$tools/../cmake/mingw.cmake
+folder=$1
+mkdir -p "$folder"
+cp "$toolchain" "$folder/"
+
+if [ ! -f "$folder/cmocka/lib/libcmocka.dll.a" ]; then
+    work=$(mktemp -d)
+    trap 'rm -rf "$work"' EXIT
+    cd "$work"
+    mkdir -p lists/partial
+    sed 's/^Types: deb$/Types: deb-src/' /etc/apt/sources.list.d/debian.sources >debian.sources
+    for step in update "source cmocka"; do
+        # shellcheck disable=SC2086
+        apt-get -qq -o Dir::Etc::sourcelist="$work/debian.sources" -o Dir::Etc::sourceparts=- -o Dir::State::lists="$work/lists" $step
+    done
+    cmake -S cmocka-*/ -B build --toolchain "$toolchain" -DWITH_EXAMPLES=OFF -DCMAKE_INSTALL_PREFIX="$folder/cmocka"
+    cmake --build build --target install
+fi
+
+# Debian's MinGW headers lack the throttling of threads, which has the same layout as that of processes.
+flags="-O1 -Wa,-muse-unaligned-vector-move"
+for name in STATE CURRENT_VERSION EXECUTION_SPEED; do
+    flags="$flags -DTHREAD_POWER_THROTTLING_$name=PROCESS_POWER_THROTTLING_$name"
+done
+PROGRAMS=llama-completion sh "$tools/host.sh" "$folder" --toolchain "$folder/mingw.cmake" -DBUILD_SHARED_LIBS=ON \
+    -DGGML_NATIVE=OFF -DGGML_OPENMP=OFF -DGGML_RPC=OFF -DCMAKE_C_FLAGS_RELEASE="$flags" -DCMAKE_CXX_FLAGS_RELEASE="$flags"
+for library in libstdc++-6 libgcc_s_seh-1 libwinpthread-1; do
+    cp "$(x86_64-w64-mingw32-g++-posix -print-file-name=$library.dll)" "$folder/build/bin/"
+done
