@@ -1,7 +1,9 @@
 find_library(cmocka cmocka REQUIRED)
+find_path(cmocka_headers cmocka.h REQUIRED)
 
 add_library(rig STATIC library/rig.c library/rig_inside.c)
 target_include_directories(rig PUBLIC library)
+target_include_directories(rig SYSTEM PUBLIC ${cmocka_headers})
 target_link_libraries(rig PUBLIC ${cmocka} ${system_libraries})
 
 foreach(name codec engines quantizer sequences threads weights)

@@ -23,9 +23,9 @@ def _type_name(number: int) -> str:
     return str(library.tq_type_name(number).decode())
 
 
-def _ggml(module: str, name: str, result: Any, *arguments: Any) -> Any:
+def _ggml(name: str, result: Any, *arguments: Any) -> Any:
     """Windows finds a function only in the module that has it."""
-    where = ctypes.CDLL(f"{module}.dll" if sys.platform == "win32" else None)
+    where = ctypes.CDLL("ggml-base.dll" if sys.platform == "win32" else None)
     return ctypes.CFUNCTYPE(result, *arguments)((f"ggml_{name}", where))
 
 
@@ -34,9 +34,12 @@ def _load_plugin() -> int | None:
     (plugin,) = (file for file in files if file.name.startswith("libturboquant-plugin."))
     names = [_type_name(number) for number in range(TYPE_COUNT)]
     os.environ["TURBOQUANT_DEVICES"] = ",".join(f"{keys}-{values}" for keys in names for values in names)
+    # The plug-in finds ggml among the process's global symbols, and llama_cpp keeps them local.
+    ctypes.CDLL(llama_cpp.llama_cpp._lib._name, ctypes.RTLD_GLOBAL)
     llama_cpp.llama_backend_init()
-    load = _ggml("ggml", "backend_load", ctypes.c_void_p, ctypes.c_char_p)
-    registry: int | None = load(os.fsencode(str(plugin.locate())))
+    # Not through ggml_backend_load: other models in this process would then take our devices for GPUs.
+    start = ctypes.CFUNCTYPE(ctypes.c_void_p)(("ggml_backend_init", ctypes.CDLL(str(plugin.locate()))))
+    registry: int | None = start()
     return registry
 
 
@@ -50,11 +53,11 @@ def _passes_self_test() -> bool:
 def _device_lister() -> Any:
     registry = _load_plugin()
     if not registry and _passes_self_test():
-        os.environ["TURBOQUANT_TRUSTED_GGML"] = _ggml("ggml-base", "version", ctypes.c_char_p)().decode()
+        os.environ["TURBOQUANT_TRUSTED_GGML"] = _ggml("version", ctypes.c_char_p)().decode()
         registry = _load_plugin()
     if not registry:
         raise Error("this llama-cpp-python cannot load the plug-in; install llama-cpp-python==0.3.38")
-    find = _ggml("ggml-base", "backend_reg_get_proc_address", ctypes.c_void_p, ctypes.c_void_p, ctypes.c_char_p)
+    find = _ggml("backend_reg_get_proc_address", ctypes.c_void_p, ctypes.c_void_p, ctypes.c_char_p)
     signature = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_bool, ctypes.c_void_p)
     return signature(find(registry, b"turboquant_list_devices"))
 
@@ -84,6 +87,10 @@ class Llama(llama_cpp.Llama):  # type: ignore[misc]
             defaults.devices = ctypes.addressof(self._devices)
             with mock.patch.object(llama_cpp.llama_cpp, "llama_model_default_params", lambda: defaults):
                 super().__init__(model_path, **options | {"n_gpu_layers": -1, "flash_attn": True})
+
+    def close(self) -> None:
+        if hasattr(self, "_stack"):  # a refused argument leaves nothing to close
+            super().close()
 
     def __getstate__(self) -> dict[str, Any]:
         ours = {"cache_type_k": self.cache_type_k, "cache_type_v": self.cache_type_v, "n_gpu_layers": self._gpu_layers}

@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <strings.h>
 
-enum { HOST_FIELDS = 4, DEVICE_FIELDS = 8 };
+enum { HOST_FIELDS = 4, DEVICE_FIELDS = 8, LAST_ORDINARY_STATUS = 128 };
 
 static const char *launched;
 
@@ -82,6 +82,10 @@ static host_facts read_facts(const char *program, const char *servers) {
                                             last_lines(run.output));
     } else if (servers && (host.device_count == 0 || !host.devices[0].remote)) {
         fail("llama.cpp finds no device at --rpc %s:%s", quoted(servers), last_lines(run.output));
+    } else if (run.status < 0 || run.status > LAST_ORDINARY_STATUS) {
+        // The list of devices may be cut short, and the model would then run on the CPU.
+        host.fault = format("it crashed while its GPU engines started, which " ENGINE_VARIABLE "=cpu avoids:%s",
+                            last_lines(run.output));
     }
     return host;
 }

@@ -123,13 +123,14 @@ static void leave(tq_gpu *gpu) {
 // Machine code for this very device, so the driver may be older than the compiler. HIP's default is that device.
 static tq_machine_code compile(tq_gpu *gpu, const char *target) {
     const runtime *calls = gpu->state;
-    const char *options[] = {"-std=c++17", calls->is_hip ? "-O3" : target};
+    // NVRTC takes no host functions, not even the declarations in the headers that we share with the CPU.
+    const char *options[] = {"-std=c++17", calls->is_hip ? "-O3" : target, "--device-as-default-execution-space"};
     void *program = NULL;
     tq_machine_code code = {0};
     if (!CALL(create_program, &program, tq_kernel_source, "turboquant.cu", 0, NULL, NULL)) {
         return code;
     }
-    const bool compiled = calls->compile(program, 2, options) == 0;
+    const bool compiled = calls->compile(program, calls->is_hip ? 2 : 3, options) == 0;
     if (check(gpu, "compile", (compiled ? calls->get_code_size : calls->get_log_size)(program, &code.bytes))) {
         code.data = calloc(code.bytes + 1, 1);
     }

@@ -223,7 +223,6 @@ typedef struct {
     X(bool, backend_dev_offload_op, host_device *, const host_tensor *)                                                \
     X(const char *, backend_reg_name, host_registry *)                                                                 \
     X(void *, backend_reg_get_proc_address, host_registry *, const char *)                                             \
-    X(host_registry *, backend_load, const char *)                                                                     \
     X(host_buffer_type *, backend_cpu_buffer_type, void)                                                               \
     X(host_device *, backend_buft_get_device, host_buffer_type *)                                                      \
     X(host_buffer *, backend_buft_alloc_buffer, host_buffer_type *, size_t)                                            \

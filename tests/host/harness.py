@@ -49,7 +49,7 @@ def document(name):
 
 
 def environment(variables=None):
-    ours = ("LLAMA_ARG_", "TURBO", "GGML_BACKEND_PATH")
+    ours = ("LLAMA_ARG_", "TURBO", "GGML_")
     clean = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
     # Threads that spin while idle can starve llama.cpp's logger, which then loses its last lines.
     clean["OMP_WAIT_POLICY"] = "passive"
@@ -181,8 +181,8 @@ class Server(Background):
         return self.call("/completion", {"prompt": prompt, "n_predict": count, "temperature": 0, **fields})
 
     def top(self, prompt, **fields):
-        """The next token's ten best log-probabilities, and how many prompt tokens were evaluated."""
-        answer = self.complete(prompt, 1, n_probs=10, logit_bias=[[70, 1000]], **fields)  # a whole character
+        """The next token's best log-probabilities, and how many prompt tokens were evaluated."""
+        answer = self.complete(prompt, 1, n_probs=40, logit_bias=[[70, 1000]], **fields)  # a whole character
         best = {entry["id"]: entry["logprob"] for entry in answer["completion_probabilities"][0]["top_logprobs"]}
         return best, answer["timings"]["prompt_n"]
 

@@ -79,6 +79,10 @@ def test_an_engine_that_fails_its_check_is_named_and_the_next_is_tried(deep):
     assert "gets the engine" in complete(deep, env=wrong | {"DOUBLE_INTEGRATED": 1}).stderr
 
 
+def test_a_driver_that_crashes_does_not_send_the_model_to_the_cpu(deep):
+    assert "TURBOQUANT_ENGINE=cpu" in complete(deep, env=CUDA | {"DOUBLE_CRASH": 1}, status=1).stderr
+
+
 @pytest.mark.parametrize(
     "variables, flags, advice",
     [

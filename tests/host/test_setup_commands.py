@@ -31,7 +31,7 @@ def awkward(tmp_path):
 def test_the_settings_of_env_make_a_stock_program_pack(tiny, awkward):
     settings = run("env llama-completion -ctk turbo3 -ctv q8_0", program=awkward / "bin/turboquant").stdout
     script = f'{settings} exec {COMPLETE} "$0"'
-    log = subprocess.run(["sh", "-c", script, tiny], env=environment(), capture_output=True, text=True).stderr
+    log = subprocess.run(["sh", "-c", script, tiny], env=environment(), capture_output=True, errors="replace").stderr
     assert [(report.keys, report.values) for report in reports(log)] == [("turbo3", "q8_0")]
 
 

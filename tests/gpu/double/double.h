@@ -5,6 +5,7 @@
 //   DOUBLE_FAIL=CALL:N    the Nth call of that name in cuda_api.h fails, and so do all later ones
 //   DOUBLE_MEMORY=MIB     the devices' memory
 //   DOUBLE_WRONG=KERNEL   that kernel does nothing
+//   DOUBLE_CRASH=1        loading the kernels ends the process
 #pragma once
 
 #include "gpu/arguments.h"

@@ -285,7 +285,9 @@ typedef struct {
 
 int double_load_module(void **module, const void *image) {
     MAY_FAIL()
-    REQUIRE(current >= 0 && memcmp(image, IMAGE, strlen(IMAGE)) == 0);
+    REQUIRE(!getenv("DOUBLE_CRASH"));
+    // A real compiler makes ELF files.
+    REQUIRE(current >= 0 && (memcmp(image, "\177ELF", 4) == 0 || memcmp(image, IMAGE, strlen(IMAGE)) == 0));
     *module = (void *)kernel_names[current];
     return 0;
 }
