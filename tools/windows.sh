@@ -18,7 +18,8 @@ if [ ! -f "$folder/cmocka/lib/libcmocka.dll.a" ]; then
         # shellcheck disable=SC2086
         apt-get -qq -o Dir::Etc::sourcelist="$work/debian.sources" -o Dir::Etc::sourceparts=- -o Dir::State::lists="$work/lists" $step
     done
-    cmake -S cmocka-*/ -B build --toolchain "$toolchain" -DWITH_EXAMPLES=OFF -DCMAKE_INSTALL_PREFIX="$folder/cmocka"
+    cmake -S cmocka-*/ -B build --toolchain "$toolchain" -DWITH_EXAMPLES=OFF -DCMAKE_SHARED_LINKER_FLAGS=-static \
+        -DCMAKE_INSTALL_PREFIX="$folder/cmocka"
     cmake --build build --target install
 fi
 

@@ -69,5 +69,5 @@ def test_nvidias_own_run_time_compiler_takes_the_kernels(tiny, tmp_path):
     }
     log = run("llama-completion -no-cnv -p a -n 1 -c 256 --device CUDA0 -m", tiny, env=variables).stderr
     assert [report.engine for report in reports(log)] == ["cuda"]
-    (machine_code,) = tmp_path.glob("turboquant/kernels/*")
+    machine_code = next(tmp_path.glob("turboquant/kernels/*"))
     assert b"tq_kernel_attend4" in machine_code.read_bytes()

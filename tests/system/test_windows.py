@@ -44,7 +44,7 @@ def test_a_program_on_path_answers_from_a_packed_cache(command):
 
 def test_arguments_stay_text(command):
     text = 'say "a b" \\" %PATH% & c:\\dir\\ \\\\'
-    result = command(COMPLETION, "-no-cnv --no-escape -n 0 -c 256 -m", MODEL, "-p", Path(text))
+    result = command(COMPLETION, "-no-cnv --no-escape -n 1 -c 256 -m", MODEL, "-p", Path(text))
     assert text in result.stdout
 
 
@@ -58,7 +58,7 @@ def test_doctor_and_env_find_the_host(command):
     assert "passed" in command("doctor llama-completion").stdout
     settings = json.loads(command("env llama-completion -ctk turbo2 --format json").stdout)
     assert settings["LLAMA_ARG_DEVICE"] == "turbo2-f16"
-    assert "Program Files é" in settings["GGML_BACKEND_PATH"]
+    assert "\\PROG" in settings["GGML_BACKEND_PATH"]
 
 
 def test_tq_files_are_written_and_converted_and_refused_for_running(command, tiny, tmp_path):

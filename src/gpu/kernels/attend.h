@@ -41,9 +41,7 @@ static inline bool look_at_block(const state *s, int block) {
         WORDS(seen)[token] = seen;
         WORDS(tags)[token] = seen && tag != TQ_TAG_EMPTY && c->given.cache.keys.format != TQ_HALVES ? tag : NO_FRAME;
         FLOATS(value_scales)
-        [token] = !seen        ? 0
-                  : has_scales ? tq_scale_value(tile_of(c, VALUES, s->head, s->number)[token])
-                               : 1;
+        [token] = !seen ? 0 : has_scales ? tq_scale_value(tile_of(c, VALUES, s->head, s->number)[token]) : 1;
         if (seen) {
             *visible = (uint32_t)block + 1;
         }

@@ -60,9 +60,12 @@ bool os_can_run(const char *path) {
     return length > 4 && _stricmp(path + length - 4, OS_PROGRAM_ENDING) == 0;
 }
 
+// The short form is ASCII. llama.cpp reads the plug-in's path in whatever code page its build has.
 char *os_own_path(void) {
     static char path[LONGEST_PATH];
-    return succeeded(GetModuleFileNameA(NULL, path, sizeof path) > 0) ? os_absolute_path(path) : NULL;
+    const bool found =
+        GetModuleFileNameA(NULL, path, sizeof path) > 0 && GetShortPathNameA(path, path, sizeof path) > 0;
+    return succeeded(found) ? os_absolute_path(path) : NULL;
 }
 
 char *os_absolute_path(const char *path) {

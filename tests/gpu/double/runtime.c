@@ -30,7 +30,8 @@ typedef struct {
 typedef struct {
     uintptr_t start;
     size_t bytes;
-    int device; // or PINNED
+    int device;   // or PINNED
+    void *memory; // an open GPU keeps its scratch, and LeakSanitizer cannot follow `start`
 } block;
 
 static pthread_mutex_t lock = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
@@ -169,7 +170,7 @@ static uintptr_t add_block(int device, size_t bytes) {
     const uintptr_t start = (uintptr_t)memset(memory, 0xFF, bytes) | (uintptr_t)(device != PINNED) << 62;
     pthread_mutex_lock(&lock);
     REQUIRE(bytes > 0 && counts.live_allocations < MOST_BLOCKS);
-    blocks[counts.live_allocations++] = (block){start, bytes, device};
+    blocks[counts.live_allocations++] = (block){start, bytes, device, memory};
     counts.allocations++;
     device_bytes += device == PINNED ? 0 : bytes;
     pthread_mutex_unlock(&lock);
@@ -190,8 +191,8 @@ void double_free(uintptr_t memory) {
     block *found = (block *)block_with(memory, 1);
     REQUIRE(found && found->start == memory);
     device_bytes -= found->device == PINNED ? 0 : found->bytes;
+    free(found->memory);
     *found = blocks[--counts.live_allocations];
-    free(double_readable(memory));
     pthread_mutex_unlock(&lock);
 }
 
@@ -467,3 +468,10 @@ HIP_ONLY_CALLS(ALIAS)
 #else
 CUDA_ONLY_CALLS(ALIAS)
 #endif
+
+// The real NVRTC asks the driver for its private tables, and can do without them.
+TQ_EXPORT int cuGetExportTable(const void **table, const void *id) { // NOLINT(readability-identifier-naming)
+    (void)id;
+    *table = NULL;
+    return LAUNCH_FAILED;
+}
