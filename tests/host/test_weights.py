@@ -189,8 +189,9 @@ def test_llama_bench_a_router_and_size_take_tq_models(tiny, tmp_path, cache):
     assert json.loads(run("size --json -c 1024 -m", model).stdout)["types"][0]["bytes"] == 1 << 20
     assert not list(cache.glob("turboquant/weights/*"))
     rows = json.loads(run("llama-bench -p 8 -n 0 -r 1 -o json -ctk q8_0,turbo3 -m", Path(f"{tiny},{model}")).stdout)
-    assert sorted(row["devices"] for row in rows) == ["turbo3-f16", "turbo3-f16", "weights", "weights"]
-    assert "drop it" in run("llama-bench -ctk f16 -dev none -m", model, status=2).stderr
+    assert sorted(row["devices"] for row in rows) == ["none", "turbo3-f16", "turbo3-f16", "weights"]
+    (row,) = json.loads(run("llama-bench -p 8 -n 0 -r 1 -o json -ctk f16 -dev none -m", model).stdout)
+    assert row["devices"] == "weights"
     (tmp_path / "presets.ini").write_text(f"[tq]\nmodel = {model}\nc = 256\nctk = f16\n")
     with (
         Server("--models-preset", tmp_path / "presets.ini", model=None) as router,
@@ -290,5 +291,5 @@ def test_bad_input_is_named_and_leaves_no_file(tiny, tmp_path):
         wait_for(lambda: list(tmp_path.glob("out.gguf.*")))
         command.process.send_signal(signal.SIGINT)
         assert command.process.wait(30) == -signal.SIGINT
-    assert set(tmp_path.iterdir()) == before
+    assert {path for path in tmp_path.rglob("*") if path.is_file()} == before
     assert good.read_bytes() == data
