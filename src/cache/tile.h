@@ -63,6 +63,7 @@ static inline int tq_bands(const tq_side_layout *side) {
 
 // Values have no statistics, so their planes are spread evenly, the first bands taking any that are left over.
 static inline int tq_value_width(const tq_side_layout *values, int band) {
+    // NOLINTNEXTLINE(clang-analyzer-core.DivideZero): a side with a band to ask about has bands
     return values->planes / tq_bands(values) + (band < values->planes % tq_bands(values));
 }
 

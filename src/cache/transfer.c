@@ -207,6 +207,7 @@ static void add_run(const tq_cache *cache, const import_run *run, tq_transfer *p
             store_run(cache, run, stored);
         }
         for (int i = 0; for_mirror && tq_row_part_of(cache, run->side, stored).size > 0 && i < run->count; i++) {
+            // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): begin_transfer allocates it for a mirror
             const bool known = part->known[part->count + i] = run->label.from == TQ_FROM_SEALED;
             for (int head = 0; known && head < cache->layout.heads; head++) {
                 tq_label_scales(cache, run->side, stored, head, row_of(cache, run, i),

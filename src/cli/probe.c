@@ -94,9 +94,8 @@ static host_facts read_facts(const char *program, const char *servers) {
 static const char *test_once(const char *program, const char *version) {
     const char *library = find_library_of(program, "ggml-base");
     const uint64_t stamp = tq_mix(tq_mix(file_stamp(program) + hash_of(version)) + file_stamp(plugin_path())) +
-                           (library ? file_stamp(library) : 0);
-    const char *path =
-        cache_path(format("hosts/%016llx", (unsigned long long)(stamp + hash_of(absolute_path(program)))));
+                           hash_of(absolute_path(program)) + (library ? file_stamp(library) : 0);
+    const char *path = cache_path(format("hosts/%016llx", (unsigned long long)stamp));
     const gguf_span kept = try_map_file(path);
     if (kept.data) {
         return kept.size ? format("%.*s", (int)kept.size, (const char *)kept.data) : NULL;

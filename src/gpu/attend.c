@@ -106,6 +106,7 @@ void tq_gpu_attend_bound(const tq_cache *cache, const tq_attention *attention, t
     const int rows = plan->tokens * (attention->heads / cache->layout.heads);
     const int size = cache->layout.values.size;
     fit_group(gpu, &launch->arguments.cache, rows, plan);
+    // NOLINTNEXTLINE(clang-analyzer-core.DivideZero): a cache that fits no group is refused when it is made
     plan->chunks = TQ_CEIL_DIV(rows, plan->chunk_rows);
     const int chunks = mask->source.slices * cache->layout.heads * plan->chunks;
     const int room = TQ_GPU_SCRATCH_BYTES / (plan->chunk_rows * (size + 2) * (int)sizeof(float));

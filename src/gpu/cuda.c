@@ -70,7 +70,7 @@ static void find(tq_gpu *gpu, void *library, const char *name, void *slot) {
     }
 }
 
-#define LOAD(ours, cuda, hip, ...) find(gpu, library, STATE->is_hip ? #hip : #cuda, &STATE->ours);
+#define LOAD(ours, cuda, hip, ...) find(gpu, library, (const char *[]){#cuda, #hip}[STATE->is_hip], &STATE->ours);
 
 static void load(tq_gpu *gpu) {
     void *library = open_first(gpu, library_names[STATE->is_hip][0]);

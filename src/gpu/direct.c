@@ -139,7 +139,7 @@ static tq_status queue_step(tq_cache *cache, const tq_direct_step *step, tq_hand
             ask_for_rows(cache, first_slot, end_slot);
         }
         size_t sample_bytes = 0;
-        if (step->observes) {
+        if (step->attention && step->observes) {
             tq_import_end(cache);
             tq_observe_mask(cache, step->attention->mask);
             launch.buffers[TQ_BUFFER_TABLES] = mirror->tables.memory;

@@ -5,7 +5,8 @@
 #include <stdint.h>
 
 // The tags are those of that header, so that the types compare equal.
-typedef struct _cl_platform_id *cl_platform; // NOLINTBEGIN(bugprone-reserved-identifier)
+// NOLINTBEGIN(bugprone-reserved-identifier)
+typedef struct _cl_platform_id *cl_platform;
 typedef struct _cl_device_id *cl_device;
 typedef struct _cl_context *cl_owner;
 typedef struct _cl_command_queue *cl_queue;

@@ -15,6 +15,7 @@ static cache_tensor *entry_for(const host_tensor *tensor) {
 
 static bool is_named_after_cache(const host_tensor *tensor) {
     char name[sizeof tensor->name];
+    // NOLINTNEXTLINE(clang-analyzer-core.NonNullParamChecker): a tensor with no entry is still a tensor
     snprintf(name, sizeof name, "%.*s", (int)strcspn(tensor->name, " "), tensor->name);
     return cache_tensor_layer(name) >= 0;
 }

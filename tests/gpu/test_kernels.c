@@ -138,7 +138,7 @@ static void the_search_finds_codes_as_good_as_the_cpus(void **state) {
 
 static void a_batch_larger_than_the_scratch_is_taken_in_parts(void **state) {
     (void)state;
-    rig *host = rig_create((rig_options){.config = {TQ_TURBO3, TQ_TURBO3, 256, 1, 16, 256}, .gqa = 64});
+    rig *host = rig_create((rig_options){.config = {TQ_TURBO3, TQ_TURBO3, 256, 1, 16, .value_size = 256}, .gqa = 64});
     rig_step(host, 1, 200);
     assert_true((size_t)rig_output_size(host) * sizeof(float) > TQ_GPU_SCRATCH_BYTES);
     assert_below(rig_error(host), 0.02);

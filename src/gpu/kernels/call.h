@@ -5,6 +5,7 @@
 #include "codec/basis_view.h"
 #include "gpu/arguments.h"
 
+// NOLINTNEXTLINE(bugprone-macro-parentheses)
 #define FOR_THREADS(item, count) for (int item = tq_thread(); item < (count); item += tq_threads())
 
 // PoCL copies all the code that follows a barrier which may be skipped, and then takes hours. So loops with barriers

@@ -7,7 +7,7 @@
 
 #define WORDS(name) (s->c->shared + s->locals.name)
 #define FLOATS(name) ((TQ_LOCAL float *)WORDS(name))
-#define FOR_ROWS(row) TQ_UNROLL for (int row = 0; row < s->rows; row++)
+#define FOR_ROWS(row) TQ_UNROLL for (int row = 0; row < s->rows; row++) // NOLINT(bugprone-macro-parentheses)
 
 enum {
     NO_FRAME = 0xFFFF,

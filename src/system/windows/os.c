@@ -31,13 +31,13 @@ static bool succeeded(BOOL result) {
 }
 
 static HANDLE open_existing(const char *path, DWORD access) {
-    const HANDLE file = CreateFileA(path, access, FILE_SHARE_READ | FILE_SHARE_WRITE | FILE_SHARE_DELETE, NULL,
-                                    OPEN_EXISTING, FILE_FLAG_BACKUP_SEMANTICS, NULL);
+    HANDLE file = CreateFileA(path, access, FILE_SHARE_READ | FILE_SHARE_WRITE | FILE_SHARE_DELETE, NULL, OPEN_EXISTING,
+                              FILE_FLAG_BACKUP_SEMANTICS, NULL);
     return succeeded(file != INVALID_HANDLE_VALUE) ? file : NULL;
 }
 
 bool os_status(const char *path, os_file_status *status) {
-    const HANDLE file = open_existing(path, FILE_READ_ATTRIBUTES);
+    HANDLE file = open_existing(path, FILE_READ_ATTRIBUTES);
     BY_HANDLE_FILE_INFORMATION found = {0};
     FILE_BASIC_INFO times = {0};
     if (!file) {
@@ -88,8 +88,8 @@ bool os_remove(const char *path) {
 }
 
 const void *os_map(const char *path, size_t size) {
-    const HANDLE file = open_existing(path, GENERIC_READ);
-    const HANDLE mapping = file ? CreateFileMappingA(file, NULL, PAGE_READONLY, 0, 0, NULL) : NULL;
+    HANDLE file = open_existing(path, GENERIC_READ);
+    HANDLE mapping = file ? CreateFileMappingA(file, NULL, PAGE_READONLY, 0, 0, NULL) : NULL;
     const void *data = mapping ? MapViewOfFile(mapping, FILE_MAP_READ, 0, 0, size) : NULL;
     succeeded(data || !file);
     CloseHandle(mapping);
@@ -138,7 +138,7 @@ bool os_make_temporary(char *path) {
 }
 
 int os_open_sized(const char *path, uint64_t size) {
-    const HANDLE file = open_existing(path, GENERIC_WRITE);
+    HANDLE file = open_existing(path, GENERIC_WRITE);
     const bool sized =
         file && succeeded(SetFilePointerEx(file, (LARGE_INTEGER){.QuadPart = (LONGLONG)size}, NULL, FILE_BEGIN) &&
                           SetEndOfFile(file));
@@ -220,7 +220,7 @@ static BOOL WINAPI leave_to_program(DWORD event) {
 // Windows has no exec, so this process waits and ends as the program does.
 void os_become(char *const *command) {
     SetConsoleCtrlHandler(leave_to_program, TRUE);
-    const HANDLE process =
+    HANDLE process =
         start(command, GetStdHandle(STD_INPUT_HANDLE), GetStdHandle(STD_OUTPUT_HANDLE), GetStdHandle(STD_ERROR_HANDLE));
     if (process) {
         exit(os_wait((os_child){(intptr_t)process, -1}));
@@ -235,8 +235,8 @@ bool os_start(char *const *command, bool with_errors, os_child *child) {
         return false;
     }
     SetHandleInformation(reading, HANDLE_FLAG_INHERIT, 0);
-    const HANDLE nothing = CreateFileA("NUL", GENERIC_READ, FILE_SHARE_READ, &inherited, OPEN_EXISTING, 0, NULL);
-    const HANDLE process = start(command, nothing, writing, with_errors ? writing : GetStdHandle(STD_ERROR_HANDLE));
+    HANDLE nothing = CreateFileA("NUL", GENERIC_READ, FILE_SHARE_READ, &inherited, OPEN_EXISTING, 0, NULL);
+    HANDLE process = start(command, nothing, writing, with_errors ? writing : GetStdHandle(STD_ERROR_HANDLE));
     CloseHandle(nothing);
     CloseHandle(writing);
     *child = (os_child){(intptr_t)process, _open_osfhandle((intptr_t)reading, _O_RDONLY | _O_TEXT)};

@@ -94,7 +94,7 @@ static bool is_host(ggml_backend_buffer_type_t type) {
 // ---- Streams ----
 
 static void require_own(ggml_backend_t backend, const struct ggml_tensor *tensor) {
-    const ggml_backend_buffer_t buffer = tensor->view_src ? tensor->view_src->buffer : tensor->buffer;
+    ggml_backend_buffer_t buffer = tensor->view_src ? tensor->view_src->buffer : tensor->buffer;
     GGML_ASSERT(buffer->buft == &((fake_device *)backend->device->context)->type);
 }
 

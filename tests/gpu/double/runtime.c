@@ -69,6 +69,7 @@ static void run_until(stream *queue, long position) {
     pthread_mutex_lock(&lock);
     while (queue && queue->finished < position) {
         command *next = queue->first;
+        REQUIRE(next);
         queue->first = next->next;
         next->run(next->data);
         queue->finished++;
@@ -470,7 +471,7 @@ CUDA_ONLY_CALLS(ALIAS)
 #endif
 
 // The real NVRTC asks the driver for its private tables, and can do without them.
-TQ_EXPORT int cuGetExportTable(const void **table, const void *id) { // NOLINT(readability-identifier-naming)
+TQ_EXPORT int cuGetExportTable(const void **table, const void *id) {
     (void)id;
     *table = NULL;
     return LAUNCH_FAILED;
