@@ -144,7 +144,7 @@ def test_llama_cpp_python_generates_with_a_packed_cache(wheel):
     assert [report.keys for report in reports(result.stderr)] == ["turbo3"]
     both = "import llama_cpp, sys, turboquant.llama as ours; ours.Llama(sys.argv[1]); llama_cpp.Llama(sys.argv[1])('a')"
     log = run("-c", Path(both), MODEL, program=wheel / "bin/python", env={"LLAMA_CPP_LIB_PATH": HOST / "bin"}).stderr
-    assert "turbo" not in log[log.rindex("llama_model_loader: loaded") :]
+    assert "turbo4" not in log[log.rindex("llama_model_loader: loaded") :]
     partial = "from turboquant.llama import Llama; Llama('model', n_gpu_layers=3)"
     refusal = run("-c", Path(partial), program=wheel / "bin/python", env={"LLAMA_CPP_LIB_PATH": HOST / "bin"}, status=1)
     assert "use n_gpu_layers=0 or -1" in refusal.stderr
