@@ -11,7 +11,7 @@ from pathlib import Path
 
 CUDA_TARGETS = ("sm_75", "sm_89", "sm_90")
 HIP_TARGETS = ("gfx906", "gfx1100")
-DECODE_KERNELS = ("attend4", "attend8", "attend16", "write", "finish", "prepare_inputs", "multiply")
+DECODE_KERNELS = ("attend4", "attend8", "write", "finish", "prepare_inputs", "multiply")
 VALUES_PER_UNPACKING, PERMUTES_PER_UNPACKING, DOTS_PER_BAND, BAND = 32, 32, 16, 16
 
 

@@ -13,7 +13,6 @@
     X(turn)                                                                                                            \
     X(attend4)                                                                                                         \
     X(attend8)                                                                                                         \
-    X(attend16)                                                                                                        \
     X(finish)                                                                                                          \
     X(prepare_inputs)                                                                                                  \
     X(multiply)                                                                                                        \
@@ -24,14 +23,18 @@ typedef enum { TQ_GPU_KERNELS(TQ_GPU_KERNEL_NUMBER) TQ_KERNELS } tq_kernel;
 
 // The common buffer has the constants, then a ring for lists, then scratch.
 enum { TQ_BUFFER_KEYS, TQ_BUFFER_VALUES, TQ_BUFFER_TABLES, TQ_BUFFER_COMMON, TQ_BUFFER_INPUT };
-enum { TQ_INPUTS = 3, TQ_BUFFER_OUTPUT = TQ_BUFFER_INPUT + TQ_INPUTS, TQ_BUFFERS };
+enum { TQ_INPUTS = 4, TQ_BUFFER_OUTPUT = TQ_BUFFER_INPUT + TQ_INPUTS, TQ_BUFFERS };
 enum { TQ_RING_START = 16384, TQ_RING_BYTES = 1 << 20, TQ_GPU_SCRATCH_BYTES = 12 << 20 };
 enum { TQ_SCRATCH_START = TQ_RING_START + TQ_RING_BYTES };
 
 enum {
-    TQ_MOST_GROUP_ROWS = 16, // queries that share one unpacking of a tile
+    TQ_MOST_GROUP_ROWS = 8,  // queries that share one unpacking of a tile
     TQ_PARTS = 4,            // of a tile: the cells in one row of value planes
-    TQ_STAGE_STRIDE = 144,   // words in a line of unpacked keys; two lines then start in different banks
+    TQ_PART = 32,            // cells
+    TQ_MOST_PARTS = 32,      // in a round of attention
+    TQ_ROW_PADDING = 4,      // words after a row in local memory, so that the next row starts in other banks
+    TQ_FRAME_ENTRIES = 32,   // frames whose means are scored together
+    TQ_QUERY_BAND_WORDS = 8, // a band of a query as bytes, and what goes with them
     TQ_INPUTS_PER_GROUP = 8, // vectors that share one reading of TQ weights
     TQ_INPUT_BLOCK_WORDS = 9 // a block of such a vector as bytes, then their step
 };
@@ -86,11 +89,18 @@ typedef struct {
     int32_t known; // the row was decoded from given scales
 } tq_gpu_job;
 
+// A slot of the window that some token of a slice sees.
+typedef struct {
+    int32_t slot;
+    int32_t cell;
+} tq_gpu_seen_slot;
+
+enum { TQ_PART_STRIDE = TQ_PART + TQ_ROW_PADDING };
+
 // Offsets of the attention kernel's arrays in local memory, in words.
 typedef struct {
-    int cells, seen, tags, value_scales, band_planes, row_tokens, largest, fades;
-    int scores, tops, heavies, totals, weight_words, weight_steps;
-    int stage, queries, query_words, query_steps, offset_products, band_biases, sums, end;
+    int row_tokens, row_heads, largest, fades, frames, biases, seen, tops, totals;
+    int scores, tags, bands, queries, query_bands, sums, end;
 } tq_gpu_locals;
 
 static inline int tq_take_words(int *end, int words) {
@@ -99,48 +109,52 @@ static inline int tq_take_words(int *end, int words) {
 }
 
 // Arrays of a fixed size come first, so that their offsets are constants in each kernel. `rows` is a multiple of 4.
-static inline tq_gpu_locals tq_gpu_locals_for(int rows, int stage_lines, const tq_gpu_cache *cache) {
-    const int queries = rows * (cache->shared + cache->keys.size);
+static inline tq_gpu_locals tq_gpu_locals_for(int rows, int parts, int shares, const tq_gpu_cache *cache) {
+    const int size = cache->shared + cache->keys.size;
     tq_gpu_locals at;
-    at.end = 8; // after the votes
-    at.cells = tq_take_words(&at.end, TQ_TILE);
-    at.seen = tq_take_words(&at.end, TQ_TILE);
-    at.tags = tq_take_words(&at.end, TQ_TILE);
-    at.value_scales = tq_take_words(&at.end, TQ_TILE);
-    at.band_planes = tq_take_words(&at.end, TQ_MAX_BANDS);
+    at.end = 4; // after the flags
     at.row_tokens = tq_take_words(&at.end, rows);
+    at.row_heads = tq_take_words(&at.end, rows);
     at.largest = tq_take_words(&at.end, 2 * rows);
     at.fades = tq_take_words(&at.end, rows);
-    at.scores = tq_take_words(&at.end, rows * TQ_TILE);
-    at.tops = tq_take_words(&at.end, rows * TQ_QUADS);
-    at.heavies = tq_take_words(&at.end, rows * TQ_QUADS);
-    at.totals = tq_take_words(&at.end, rows * TQ_QUADS);
-    at.weight_words = tq_take_words(&at.end, rows * TQ_QUADS);
-    at.weight_steps = tq_take_words(&at.end, rows * TQ_PARTS);
-    at.stage = tq_take_words(&at.end, TQ_MAX(stage_lines * TQ_STAGE_STRIDE, rows * cache->keys.size));
-    at.queries = tq_take_words(&at.end, queries);
-    at.query_words = tq_take_words(&at.end, queries / 4);
-    at.query_steps = tq_take_words(&at.end, queries / TQ_BAND);
-    at.offset_products = tq_take_words(&at.end, rows * tq_bands(&cache->keys));
-    at.band_biases = tq_take_words(&at.end, rows * tq_bands(&cache->keys));
-    at.sums = tq_take_words(&at.end, rows * cache->values.size);
+    at.frames = tq_take_words(&at.end, 2 * TQ_FRAME_ENTRIES);
+    at.biases = tq_take_words(&at.end, TQ_FRAME_ENTRIES * rows);
+    at.seen = tq_take_words(&at.end, TQ_MOST_PARTS * rows);
+    at.tops = tq_take_words(&at.end, TQ_MOST_PARTS * rows);
+    at.totals = tq_take_words(&at.end, TQ_MOST_PARTS * rows);
+    at.scores = tq_take_words(&at.end, parts * rows * TQ_PART_STRIDE);
+    at.tags = tq_take_words(&at.end, parts * TQ_PART_STRIDE);
+    at.queries = tq_take_words(&at.end, rows * (size + TQ_ROW_PADDING));
+    at.query_bands = tq_take_words(&at.end, rows * size / TQ_BAND * TQ_QUERY_BAND_WORDS);
+    at.sums = tq_take_words(&at.end, shares * rows * cache->values.size);
+    at.bands = tq_take_words(&at.end, 4 * tq_bands(&cache->keys));
     return at;
+}
+
+// The floats that one query leaves in the scratch for one split: its sums, its largest score and its total.
+static inline int tq_gpu_partial_floats(const tq_gpu_cache *cache) {
+    return cache->values.size + 4;
 }
 
 typedef struct {
     uint64_t head_stride; // in floats
     uint64_t token_stride;
     uint64_t slice_stride;
-    uint64_t mask_bits;   // offsets in the mask's buffer, which starts with each slice's first and end tile
+    uint64_t mask_joined; // offsets in the mask's buffer, which starts with each slice's first and end tile
+    uint64_t mask_bits;
     uint64_t mask_biases; // 0 for none
     int32_t mask_tiles;   // for each token
     int32_t heads;
     int32_t tokens; // in a slice
     int32_t chunk_rows;
     int32_t chunks;
-    int32_t splits;
-    int32_t first_chunk; // of this launch, counted through all heads and slices
-    int32_t stage_lines;
+    int32_t splits;        // of a chunk's cells: the window's, and then the tiles'
+    int32_t window_splits;
+    int32_t split_slots;   // in each of the window's splits
+    int32_t split_tiles;   // in each of the others
+    int32_t round_parts;   // the most in a round, a multiple of TQ_PARTS
+    int32_t shares;        // threads that sum the same channels
+    int32_t first_chunk;   // of this launch, counted through all heads and slices
     int32_t has_sinks;
     float scale;
     float softcap;

@@ -52,14 +52,13 @@ static bool find_slots(const tq_cache *cache, const tq_direct_step *step, int32_
     return true;
 }
 
-static void write_rows(const tq_cache *cache, const tq_direct_step *step, const int32_t *slots, tq_gpu_launch launch) {
+static void write_rows(const tq_cache *cache, const tq_direct_step *step, tq_gpu_launch launch) {
     tq_gpu *gpu = cache->mirror->gpu;
     const tq_layout *layout = &cache->layout;
     tq_gpu_bind(&launch, TQ_KEYS, step->rows[TQ_KEYS].place);
     tq_gpu_bind(&launch, TQ_VALUES, step->rows[TQ_VALUES].place);
     launch.arguments.key_rows = describe_rows(cache, step, TQ_KEYS);
     launch.arguments.value_rows = describe_rows(cache, step, TQ_VALUES);
-    launch.arguments.list = tq_gpu_send_list(gpu, slots, (size_t)step->count * sizeof *slots);
     tq_gpu_run(gpu, &launch, TQ_KERNEL_write, 2 * (size_t)step->count * (size_t)layout->heads,
                (size_t)TQ_MAX(layout->keys.size, layout->values.size));
 }
@@ -124,9 +123,11 @@ static tq_status queue_step(tq_cache *cache, const tq_direct_step *step, tq_hand
     }
     mirror->has_new_rows = mirror->has_new_rows && !step->claims; // the kernel fills what the claim zeroed
     tq_gpu_launch launch;
-    if (tq_mirror_begin(cache, &launch)) {
+    if (tq_mirror_begin(cache, &launch) && (!step->attention || tq_gpu_plan_attention(cache, step->attention, &launch))) {
+        // The host waits between the two events, so all copies go before or after them.
+        launch.arguments.list = tq_gpu_send_list(gpu, numbers, (size_t)step->count * sizeof *numbers);
         tq_handover_begin(gpu, handover);
-        write_rows(cache, step, numbers, launch);
+        write_rows(cache, step, launch);
         if (step->attention) {
             tq_gpu_bind(&launch, 0, step->queries);
             tq_gpu_bind(&launch, 2, step->sinks);

@@ -29,6 +29,12 @@ typedef struct {
     size_t bytes;
 } tq_pinned_array;
 
+// The same in plain memory.
+typedef struct {
+    void *data;
+    size_t bytes;
+} tq_gpu_list;
+
 typedef struct {
     tq_kernel kernel;
     size_t groups;
@@ -66,13 +72,16 @@ extern const tq_driver tq_driver_cuda, tq_driver_hip, tq_driver_opencl;
 extern const char tq_kernel_source[];
 extern const char *const tq_kernel_names[TQ_KERNELS];
 
+enum { TQ_SEEN_SLOT_BYTES = 1 << 17 }; // reserved for the list of slots that a step sees
 enum { TQ_GPU_MASKS = 4, TQ_GPU_TEXT = 512 };
 
 typedef struct {
     const tq_mask *source; // only compared: its next contents take the same array
     uint64_t serial;
     tq_gpu_array array;
-    size_t bits; // offsets in the array
+    tq_gpu_list head; // the array's start: the spans, and for each slice the cells that any of its tokens sees
+    size_t joined;    // offsets in the array
+    size_t bits;
     size_t biases;
 } tq_gpu_mask;
 
@@ -99,6 +108,7 @@ struct tq_gpu {
     tq_gpu_array staged[TQ_INPUTS + 1]; // for inputs and an output that callers have in ordinary memory
     tq_gpu_mask masks[TQ_GPU_MASKS];
     int masks_sent;
+    tq_gpu_list list; // that is being made for an upload
 
     uint64_t waits;
     uint64_t launches;

@@ -42,7 +42,7 @@ size_t tq_mirror_bytes(const tq_layout *layout, int batch);
 
 // What all the caches of a GPU share: the scratch, and a bit for each entry of a batch's mask.
 static inline size_t tq_gpu_scratch_bytes(int cells, int batch) {
-    return TQ_SCRATCH_START + TQ_GPU_SCRATCH_BYTES + (size_t)cells * (size_t)batch / 8;
+    return TQ_SCRATCH_START + TQ_GPU_SCRATCH_BYTES + TQ_SEEN_SLOT_BYTES + (size_t)cells * (size_t)(batch + 1) / 8;
 }
 
 // Enters the GPU, sends what has changed, and fills in the cache's part of a launch. Returns false if the cache has
@@ -64,7 +64,10 @@ static inline tq_gpu_place tq_mirror_place(const tq_mirror *mirror, tq_table tab
 // False if the GPU's local memory cannot hold the queries of this shape.
 bool tq_gpu_can_attend(const tq_gpu *gpu, const tq_gpu_cache *cache);
 
-// The launch has the queries as input 0, any sinks as input 2, and the output.
+// Sends the mask and the visible slots, and plans the groups. Returns false if the cache has failed.
+bool tq_gpu_plan_attention(const tq_cache *cache, const tq_attention *attention, tq_gpu_launch *launch);
+
+// The planned launch has the queries as input 0, any sinks as input 2, and the output.
 void tq_gpu_attend_bound(const tq_cache *cache, const tq_attention *attention, tq_gpu_launch *launch);
 void tq_gpu_attend(const tq_cache *cache, const tq_attention *attention);
 

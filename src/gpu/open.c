@@ -46,7 +46,7 @@ static void reserve_scratch(tq_gpu *gpu) {
     tq_gpu_array common = {0};
     tq_gpu_enter(gpu);
     if (!tq_gpu_fit(gpu, &common, TQ_SCRATCH_START + TQ_GPU_SCRATCH_BYTES) ||
-        !tq_gpu_fit_pinned(gpu, &gpu->outbox, OUTBOX_BYTES)) {
+        !tq_gpu_fit(gpu, &gpu->staged[3], TQ_SEEN_SLOT_BYTES) || !tq_gpu_fit_pinned(gpu, &gpu->outbox, OUTBOX_BYTES)) {
         tq_gpu_fail(gpu, "%s has no memory left", gpu->description);
     }
     gpu->common = common.memory;

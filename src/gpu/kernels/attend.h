@@ -1,193 +1,110 @@
-// Attention. A group takes a few queries of one cache head through a share of the blocks, and leaves a softmax in
-// progress in the scratch. A second kernel joins the shares. Scores are in octaves.
+// Attention. A group takes its rows through one split of the cells, and leaves a softmax in progress in the scratch. A
+// second kernel joins the splits.
 #pragma once
 
 #include "gpu/kernels/scores.h"
+#include "gpu/kernels/softmax.h"
 
-#define OCTAVES_PER_UNIT 1.442695F
+// ---- Values. A thread sums four channels of its share of the round's cells ----
 
-// The place of a query's first bit or bias in the mask, counted in tiles.
-static inline uint64_t mask_row_of(const state *s, int row) {
-    const tq_gpu_attention *attention = &s->c->given.attention;
-    return (uint64_t)(s->slice * attention->tokens + (int)WORDS(row_tokens)[row]) * attention->mask_tiles;
+static inline void sum_planes(const state *s, int quad, int share, float sums[TQ_MOST_GROUP_ROWS][4]) {
+    const int width = value_width(s->c, quad / 4);
+    const level_tables tables = tables_of(s->c, width);
+    const float unit = value_unit(s->c, quad / 4);
+    TQ_ROLLED
+    for (int part = share; part < s->parts; part += s->c->given.attention.shares) {
+        if (!seen_by_any(s, part)) {
+            continue;
+        }
+        codes channels[4];
+        uint32_t levels[4][8];
+        load_value_codes(s->c, tile_of(s->c, VALUES, s->head, tile_of_part(s, part)), part & 3, quad, width, channels);
+        unpack_four(tables, width, channels, true, levels);
+        FOR_ROWS(row) {
+            TQ_LOCAL const four_words *weights = (TQ_LOCAL const four_words *)scores_of(s, part, row);
+            const weight_terms terms = *terms_of(s, part, row);
+            TQ_UNROLL
+            for (int i = 0; i < 4; i++) {
+                const uint32_t *x = levels[i];
+                int product = dot_band(x[0], x[1], x[2], x[3], weights[0], 0);
+                product = dot_band(x[4], x[5], x[6], x[7], weights[1], product) * 256 + terms.start;
+                product = dot_band(x[0], x[1], x[2], x[3], weights[2], product);
+                product = dot_band(x[4], x[5], x[6], x[7], weights[3], product);
+                sums[row][i] += (float)product * (terms.step * unit);
+            }
+        }
+    }
 }
 
-static inline int span_edge(const state *s, int which) {
-    return ((TQ_GLOBAL const int32_t *)s->c->input1)[2 * s->slice + which];
-}
-
-// Notes which queries see each cell of the block. Returns whether any sees any.
-static inline bool look_at_block(const state *s, int block) {
-    const call *c = s->c;
-    TQ_GLOBAL const uint32_t *bits = (TQ_GLOBAL const uint32_t *)(c->input1 + c->given.attention.mask_bits);
-    TQ_LOCAL uint32_t *visible = c->shared + VISIBLE + block % 2;
-    const bool has_scales = !s->in_window && c->given.cache.values.format == TQ_PLANES;
-    const int first_cell = span_edge(s, 0) * TQ_TILE;
-    FOR_THREADS(token, TQ_TILE) {
-        const int index = s->number * TQ_TILE + token;
-        const int cell = !s->in_window ? index : index < c->given.cache.slot_count ? cell_of_slot(c, index) : -1;
-        const tq_tag tag = s->in_window ? (tq_tag)TQ_TAG_EMPTY : tag_of(c, cell);
-        const uint32_t column = (uint32_t)(cell - first_cell);
-        uint32_t seen = 0;
-        if (cell >= first_cell && cell < span_edge(s, 1) * TQ_TILE && !tq_tag_is_slot(tag)) {
-            FOR_ROWS(row) {
-                seen |= (bits[mask_row_of(s, row) * (TQ_TILE / 32) + column / 32] >> column % 32 & 1) << row;
+// Eight cells at a time, whose loads are all in flight together.
+static inline void sum_rows(const state *s, int quad, int share, bool as_halves, float sums[TQ_MOST_GROUP_ROWS][4]) {
+    const int size = s->c->given.cache.values.size;
+    TQ_ROLLED
+    for (int eighth = share; eighth < 4 * s->parts; eighth += s->c->given.attention.shares) {
+        const int part = eighth >> 2;
+        const int first = 8 * (eighth & 3);
+        if ((seen_by_any(s, part) >> first & 0xFF) == 0) {
+            continue;
+        }
+        float values[8][4];
+        FOR_EIGHT(cell) {
+            TQ_GLOBAL const uint8_t *stored = row_at(s, VALUES, part, first + cell);
+            TQ_UNROLL
+            for (int i = 0; i < 4; i++) {
+                values[cell][i] = stored_channel_of(stored, as_halves, size, quad >> 2, 4 * (quad & 3) + i);
             }
         }
         FOR_ROWS(row) {
-            FLOATS(scores)[row * TQ_TILE + token] = 0;
-        }
-        WORDS(cells)[token] = column;
-        WORDS(seen)[token] = seen;
-        WORDS(tags)[token] = seen && tag != TQ_TAG_EMPTY && c->given.cache.keys.format != TQ_HALVES ? tag : NO_FRAME;
-        FLOATS(value_scales)
-        [token] = !seen ? 0 : has_scales ? tq_scale_value(tile_of(c, VALUES, s->head, s->number)[token]) : 1;
-        if (seen) {
-            *visible = (uint32_t)block + 1;
-        }
-    }
-    tq_barrier();
-    return *visible == (uint32_t)block + 1;
-}
-
-static inline float final_score(const state *s, int row, int token) {
-    const tq_gpu_attention *attention = &s->c->given.attention;
-    float score = FLOATS(scores)[row * TQ_TILE + token] * attention->scale;
-    if (attention->softcap != 0) {
-        score = attention->softcap * (1 - 2 / (exp2f(2 * OCTAVES_PER_UNIT * score / attention->softcap) + 1));
-    }
-    if (attention->mask_biases) {
-        TQ_GLOBAL const uint16_t *biases = (TQ_GLOBAL const uint16_t *)(s->c->input1 + attention->mask_biases);
-        score += tq_alibi_slope(attention->alibi_bias, attention->heads, query_head_of(s, row)) *
-                 tq_half_to_float(biases[mask_row_of(s, row) * TQ_TILE + WORDS(cells)[token]]);
-    }
-    return score * OCTAVES_PER_UNIT;
-}
-
-// For each quad: its largest score, and the largest once each is raised by its value's scale.
-static inline void find_largest(const state *s) {
-    FOR_THREADS(item, s->rows * TQ_QUADS) {
-        const int row = (int)((uint32_t)item / TQ_QUADS);
-        float top = TQ_NO_SCORE;
-        float heavy = TQ_NO_SCORE;
-        TQ_UNROLL
-        for (int i = 0; i < 4; i++) {
-            const int token = tq_token_of(item & (TQ_QUADS - 1), i);
-            const float score = WORDS(seen)[token] >> row & 1 ? final_score(s, row, token) : -INFINITY;
-            FLOATS(scores)[row * TQ_TILE + token] = score;
-            top = fmaxf(top, score);
-            heavy = fmaxf(heavy, score + log2f(FLOATS(value_scales)[token]));
-        }
-        FLOATS(tops)[item] = top;
-        FLOATS(heavies)[item] = heavy;
-    }
-    tq_barrier();
-}
-
-static inline float largest_of(TQ_LOCAL const uint32_t *floats, int fours, float largest) {
-    TQ_UNROLL
-    for (int i = 0; i < fours; i++) {
-        const four_words some = ((TQ_LOCAL const four_words *)floats)[i];
-        largest = fmaxf(fmaxf(largest, fmaxf(tq_float_from_bits(some.a), tq_float_from_bits(some.b))),
-                        fmaxf(tq_float_from_bits(some.c), tq_float_from_bits(some.d)));
-    }
-    return largest;
-}
-
-// Turns scores into weights: as floats, and times the values' scales as bytes with a step for each part.
-static inline void find_weights(const state *s, int parity) {
-    FOR_THREADS(item, s->rows * TQ_QUADS) {
-        const int row = (int)((uint32_t)item / TQ_QUADS);
-        const float before = FLOATS(largest)[2 * row + parity];
-        const float largest = largest_of(WORDS(tops) + row * TQ_QUADS, TQ_QUADS / 4, before);
-        const float heaviest = exp2f(largest_of(WORDS(heavies) + (item & ~7), 2, TQ_NO_SCORE) - largest);
-        const float to_bytes = heaviest > 1e-30F ? 127 / heaviest : 0;
-        const float fade = exp2f(before - largest);
-        float total = FLOATS(totals)[item] * fade;
-        uint32_t bytes = 0;
-        TQ_UNROLL
-        for (int i = 0; i < 4; i++) {
-            const int token = tq_token_of(item & (TQ_QUADS - 1), i);
-            const float weight = exp2f(FLOATS(scores)[row * TQ_TILE + token] - largest);
-            const float scale = WORDS(seen)[token] >> row & 1 ? FLOATS(value_scales)[token] : 0;
-            FLOATS(scores)[row * TQ_TILE + token] = weight;
-            total += weight + scale * 0.0F; // a broken value spoils the result, as it would in floats
-            bytes |= rounded_byte(weight * scale * to_bytes) << 8 * i;
-        }
-        FLOATS(totals)[item] = total;
-        WORDS(weight_words)[item] = bytes;
-        if ((item & 7) == 0) {
-            FLOATS(weight_steps)[item >> 3] = heaviest / 127;
-        }
-        if ((item & (TQ_QUADS - 1)) == 0) {
-            FLOATS(largest)[2 * row + 1 - parity] = largest;
-            FLOATS(fades)[row] = fade;
-        }
-    }
-    tq_barrier();
-}
-
-static inline void sum_planes(const state *s, int channel, int width, float *sums) {
-    TQ_GLOBAL const uint8_t *tile = tile_of(s->c, VALUES, s->head, s->number);
-    const float unit = value_unit(s->c, channel / TQ_BAND);
-    TQ_ROLLED
-    for (int part = 0; part < TQ_PARTS; part++) {
-        uint32_t levels[8];
-        unpack_values(s->c, tile, channel, width, part, levels);
-        FOR_ROWS(row) {
-            TQ_LOCAL const four_words *weights =
-                (TQ_LOCAL const four_words *)WORDS(weight_words) + 2 * (row * TQ_PARTS + part);
-            const int product = dot_band(levels[4], levels[5], levels[6], levels[7], weights[1],
-                                         dot_band(levels[0], levels[1], levels[2], levels[3], weights[0], 0));
-            sums[row] += (float)product * (FLOATS(weight_steps)[row * TQ_PARTS + part] * unit);
+            const uint32_t seen = WORDS(seen)[part * s->rows + row] >> first;
+            FOR_EIGHT(cell) {
+                const float weight = scores_of(s, part, row)[first + cell] * terms_of(s, part, row)->step;
+                TQ_UNROLL
+                for (int i = 0; i < 4; i++) {
+                    // A select, unlike a weight of 0, keeps a NaN in a hidden cell hidden.
+                    sums[row][i] = seen >> cell & 1 ? fmaf(weight, values[cell][i], sums[row][i]) : sums[row][i];
+                }
+            }
         }
     }
 }
 
-static inline void sum_rows(const state *s, int channel, float *sums) {
-    const tq_gpu_cache *cache = &s->c->given.cache;
-    TQ_GLOBAL const uint8_t *stored = row_in_block(s, VALUES, 0);
-    for (int token = 0; token < TQ_TILE;
-         token++, stored += s->in_window ? cache->slot_bytes : cache->values.row_bytes) {
-        const uint32_t seen = WORDS(seen)[token];
-        const float value =
-            seen ? stored_channel(stored, rows_are_halves(s->c, VALUES), cache->values.size, channel) : 0;
-        FOR_ROWS(row) {
-            sums[row] += seen >> row & 1 ? FLOATS(scores)[row * TQ_TILE + token] * value : 0;
-        }
-    }
+static inline TQ_LOCAL float *sums_of(const state *s, int share, int row) {
+    return FLOATS(sums) + (share * s->rows + row) * s->c->given.cache.values.size;
 }
 
 static inline void add_values(const state *s) {
-    const int size = s->c->given.cache.values.size;
-    FOR_THREADS(channel, size) {
-        float sums[TQ_MOST_GROUP_ROWS];
+    const int quads = s->c->given.cache.values.size / 4;
+    FOR_THREADS(item, quads * s->c->given.attention.shares) {
+        const int share = item / quads;
+        const int quad = item % quads;
+        float sums[TQ_MOST_GROUP_ROWS][4];
         FOR_ROWS(row) {
-            sums[row] = FLOATS(sums)[row * size + channel] * FLOATS(fades)[row];
+            TQ_UNROLL
+            for (int i = 0; i < 4; i++) {
+                sums[row][i] = sums_of(s, share, row)[4 * quad + i] * FLOATS(fades)[row];
+            }
         }
-        // Each kind of band gets a loop of its own, with its tables outside it.
-        const int width = tq_value_width(&s->c->given.cache.values, channel / TQ_BAND);
-        if (s->in_window || s->c->given.cache.values.format != TQ_PLANES) {
-            sum_rows(s, channel, sums);
-        } else if (width == 3) {
-            sum_planes(s, channel, 3, sums);
-        } else if (width == 4) {
-            sum_planes(s, channel, 4, sums);
+        if (has_value_planes(s)) {
+            sum_planes(s, quad, share, sums);
+        } else if (rows_are_halves(s->c, VALUES)) {
+            sum_rows(s, quad, share, true, sums);
         } else {
-            sum_planes(s, channel, TQ_MIN(width, 2), sums);
+            sum_rows(s, quad, share, false, sums);
         }
         FOR_ROWS(row) {
-            FLOATS(sums)[row * size + channel] = sums[row];
+            const four_floats found = {sums[row][0], sums[row][1], sums[row][2], sums[row][3]};
+            ((TQ_LOCAL four_floats *)sums_of(s, share, row))[quad] = found;
         }
     }
     tq_barrier();
 }
 
-// The sums of one query in one share, then its largest score and its total.
+// ---- Splits ----
+
 static inline TQ_GLOBAL float *partial_of(const call *c, int chunk, int split, int row) {
     const tq_gpu_attention *attention = &c->given.attention;
     return scratch_of(c) +
-           ((chunk * attention->splits + split) * attention->chunk_rows + row) * (c->given.cache.values.size + 2);
+           ((chunk * attention->chunk_rows + row) * attention->splits + split) * tq_gpu_partial_floats(&c->given.cache);
 }
 
 // `chunk` is counted within the launch.
@@ -196,76 +113,99 @@ static inline state state_of_chunk(const call *c, int chunk) {
     const int context = (attention->first_chunk + chunk) / attention->chunks;
     state s;
     s.c = c;
-    s.rows = 0;
     s.slice = context / c->given.cache.heads;
     s.head = context % c->given.cache.heads;
     s.first_row = (attention->first_chunk + chunk) % attention->chunks * attention->chunk_rows;
     s.last_row = attention->tokens * group_of(&s) - 1;
     s.size = c->given.cache.shared + c->given.cache.keys.size;
-    s.vote = s.shift = s.number = 0;
+    s.rows = s.shift = s.first = s.end = s.parts = 0;
     s.basis = TQ_NONE;
     s.in_window = false;
     return s;
 }
 
-static inline void start_softmax(const state *s) {
-    FOR_THREADS(i, VISIBLE + 2) {
-        s->c->shared[i] = i < VOTES ? 2 * NO_FRAME : 0;
+static inline void start_split(state *s, int split) {
+    const tq_gpu_attention *attention = &s->c->given.attention;
+    s->in_window = split < attention->window_splits;
+    if (s->in_window) {
+        s->first = window_edge(s, 0) + split * attention->split_slots;
+        s->end = TQ_MIN(s->first + attention->split_slots, window_edge(s, 1));
+    } else {
+        s->first = span_edge(s->c, s->slice, 0) + (split - attention->window_splits) * attention->split_tiles;
+        s->end = TQ_MIN(s->first + attention->split_tiles, span_edge(s->c, s->slice, 1));
+    }
+    FOR_THREADS(flag, 2) {
+        s->c->shared[flag] = 0;
     }
     FOR_THREADS(row, s->rows) {
         WORDS(row_tokens)[row] = (uint32_t)token_of(s, row);
+        WORDS(row_heads)[row] = (uint32_t)query_head_of(s, row);
         FLOATS(largest)[2 * row] = TQ_NO_SCORE;
     }
-    FOR_THREADS(item, s->rows * TQ_QUADS) {
+    FOR_THREADS(entry, TQ_FRAME_ENTRIES) {
+        WORDS(frames)[entry] = SCORED;
+    }
+    FOR_THREADS(item, TQ_MOST_PARTS * s->rows) {
         FLOATS(totals)[item] = 0;
     }
-    FOR_THREADS(item, s->rows * s->c->given.cache.values.size) {
-        FLOATS(sums)[item] = 0;
+    FOR_THREADS(item, attention->shares * s->rows * s->c->given.cache.values.size / 4) {
+        const four_floats zeros = {0, 0, 0, 0};
+        ((TQ_LOCAL four_floats *)FLOATS(sums))[item] = zeros;
+    }
+    tq_barrier();
+}
+
+static inline void end_split(const state *s, int chunk, int split, int parity) {
+    const int size = s->c->given.cache.values.size;
+    FOR_THREADS(channel, size) {
+        float sums[TQ_MOST_GROUP_ROWS] = {0};
+        for (int share = 0; share < s->c->given.attention.shares; share++) {
+            FOR_ROWS(row) {
+                sums[row] += sums_of(s, share, row)[channel];
+            }
+        }
+        FOR_ROWS(row) {
+            partial_of(s->c, chunk, split, row)[channel] = sums[row];
+        }
+    }
+    FOR_THREADS(row, s->rows) {
+        float total = 0;
+        TQ_UNROLL
+        for (int part = 0; part < TQ_MOST_PARTS; part++) {
+            total += FLOATS(totals)[part * s->rows + row];
+        }
+        partial_of(s->c, chunk, split, row)[size] = FLOATS(largest)[2 * row + parity];
+        partial_of(s->c, chunk, split, row)[size + 1] = total;
     }
 }
 
 static inline void attend(const call *c, int rows) {
-    const int splits = c->given.attention.splits;
-    const int size = c->given.cache.values.size;
-    const int chunk = tq_group_number() / splits;
-    const int split = tq_group_number() % splits;
+    const tq_gpu_attention *attention = &c->given.attention;
+    const int chunk = tq_group_number() / attention->splits;
+    const int split = tq_group_number() % attention->splits;
     state own = state_of_chunk(c, chunk);
     state *s = &own;
     s->rows = rows;
-    s->locals = tq_gpu_locals_for(rows, c->given.attention.stage_lines, &c->given.cache);
-    start_softmax(s);
+    s->locals = tq_gpu_locals_for(rows, attention->round_parts, attention->shares, &c->given.cache);
+    start_split(s, split);
     load_queries(s);
 
-    const int window = TQ_CEIL_DIV(c->given.cache.slot_count, TQ_TILE);
-    const int blocks = window + span_edge(s, 1) - span_edge(s, 0);
+    int round = 0;
     int parity = 0;
-    int block = blocks * split / splits;
-    const int end = blocks * (split + 1) / splits;
+    TQ_ROLLED
     do {
-        // With an empty share, the block is one past the window's end, where nothing is visible.
-        s->in_window = block < window || block == end;
-        s->number = block == end ? window : s->in_window ? block : block - window + span_edge(s, 0);
-        const bool is_visible = look_at_block(s, block);
+        const int left = s->in_window ? TQ_CEIL_DIV(s->end - s->first, TQ_PART) : (s->end - s->first) * TQ_PARTS;
+        s->parts = TQ_CLAMP(left, 0, attention->round_parts);
+        const bool is_visible = look_at_round(s, round++);
         if (!MAY_SKIP(!is_visible)) {
-            score_block(s);
-            find_largest(s);
+            score_round(s);
             find_weights(s, parity);
             add_values(s);
             parity = 1 - parity;
         }
-    } while (++block < end);
-
-    FOR_THREADS(item, rows * size) {
-        partial_of(c, chunk, split, item / size)[item % size] = FLOATS(sums)[item];
-    }
-    FOR_THREADS(row, rows) {
-        float total = 0;
-        for (int quad = 0; quad < TQ_QUADS; quad++) {
-            total += FLOATS(totals)[row * TQ_QUADS + quad];
-        }
-        partial_of(c, chunk, split, row)[size] = FLOATS(largest)[2 * row + parity];
-        partial_of(c, chunk, split, row)[size + 1] = total;
-    }
+        s->first += s->in_window ? attention->round_parts * TQ_PART : attention->round_parts / TQ_PARTS;
+    } while (s->first < s->end);
+    end_split(s, chunk, split, parity);
 }
 
 static inline void run_attend4(const call *c) {
@@ -273,10 +213,6 @@ static inline void run_attend4(const call *c) {
 }
 
 static inline void run_attend8(const call *c) {
-    attend(c, 8);
-}
-
-static inline void run_attend16(const call *c) {
     attend(c, TQ_MOST_GROUP_ROWS);
 }
 
@@ -289,25 +225,45 @@ static inline void run_finish(const call *c) {
     const state s = state_of_chunk(c, chunk);
     const int head = query_head_of(&s, row);
     TQ_LOCAL float *x = (TQ_LOCAL float *)c->shared;
-    TQ_LOCAL float *tops = x + size;
+    TQ_LOCAL float *tops = x + attention->shares * size;
     TQ_LOCAL float *totals = tops + attention->splits;
+    TQ_LOCAL float *share_totals = totals + attention->splits;
     FOR_THREADS(split, attention->splits) {
         tops[split] = partial_of(c, chunk, split, row)[size];
         totals[split] = partial_of(c, chunk, split, row)[size + 1];
     }
     tq_barrier();
     const float sink = attention->has_sinks ? ((TQ_GLOBAL const float *)c->input2)[head] * OCTAVES_PER_UNIT : -INFINITY;
-    FOR_THREADS(channel, size) {
-        float largest = sink;
-        for (int split = 0; split < attention->splits; split++) {
-            largest = fmaxf(largest, tops[split]);
+    float largest = sink;
+    for (int split = 0; split < attention->splits; split++) {
+        largest = fmaxf(largest, tops[split]);
+    }
+    FOR_THREADS(item, attention->shares * size / 4) {
+        const int share = item / (size / 4);
+        const int quad = item % (size / 4);
+        four_floats sum = {0, 0, 0, 0};
+        float total = 0;
+        TQ_UNROLL_4
+        for (int split = share; split < attention->splits; split += attention->shares) {
+            const four_floats some = ((TQ_GLOBAL const four_floats *)partial_of(c, chunk, split, row))[quad];
+            const float fade = exp2f(tops[split] - largest);
+            const four_floats more = {sum.a + some.a * fade, sum.b + some.b * fade, sum.c + some.c * fade,
+                                      sum.d + some.d * fade};
+            sum = more;
+            total += totals[split] * fade;
         }
+        ((TQ_LOCAL four_floats *)x)[item] = sum;
+        if (quad == 0) {
+            share_totals[share] = total;
+        }
+    }
+    tq_barrier();
+    FOR_THREADS(channel, size) {
         float total = exp2f(sink - largest);
         float sum = 0;
-        for (int split = 0; split < attention->splits; split++) {
-            const float fade = exp2f(tops[split] - largest);
-            total += totals[split] * fade;
-            sum += partial_of(c, chunk, split, row)[channel] * fade;
+        for (int share = 0; share < attention->shares; share++) {
+            total += share_totals[share];
+            sum += x[share * size + channel];
         }
         x[channel] = total != 0 ? sum / total : 0;
     }

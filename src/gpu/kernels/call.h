@@ -26,6 +26,7 @@ typedef struct {
     TQ_GLOBAL uint8_t *input0;
     TQ_GLOBAL uint8_t *input1;
     TQ_GLOBAL uint8_t *input2;
+    TQ_GLOBAL uint8_t *input3;
     TQ_GLOBAL uint8_t *output;
     TQ_LOCAL uint32_t *shared;
     tq_gpu_arguments given;
@@ -35,6 +36,14 @@ typedef struct {
 typedef struct __attribute__((aligned(16))) {
     uint32_t a, b, c, d;
 } four_words;
+
+typedef struct __attribute__((aligned(16))) {
+    float a, b, c, d;
+} four_floats;
+
+static inline uint32_t word_of(four_words words, int index) {
+    return index == 0 ? words.a : index == 1 ? words.b : index == 2 ? words.c : words.d;
+}
 
 static inline TQ_GLOBAL const tq_gpu_constants *constants_of(const call *c) {
     return (TQ_GLOBAL const tq_gpu_constants *)c->common;
@@ -56,10 +65,6 @@ static inline tq_side_layout side_of(const call *c, int side) {
 
 static inline tq_tag tag_of(const call *c, int cell) {
     return ((TQ_GLOBAL const tq_tag *)(c->tables + c->given.cache.tags))[cell];
-}
-
-static inline int cell_of_slot(const call *c, int slot) {
-    return *(TQ_GLOBAL const int32_t *)(c->tables + c->given.cache.slots + slot * c->given.cache.slot_entry_bytes);
 }
 
 static inline TQ_GLOBAL uint8_t *tile_of(const call *c, int side, int head, int tile) {

@@ -128,35 +128,16 @@ static inline void run_prepare(const call *c) {
 // Leaves a sealed key in `key`, as it was coded. A size of 0 does nothing.
 static inline void decode_key(const call *c, int head, int cell, int frame, int size, TQ_LOCAL float *key) {
     const tq_basis basis = basis_of(c, frame, head);
-    TQ_GLOBAL const uint32_t *tile = (TQ_GLOBAL const uint32_t *)tile_of(c, KEYS, head, cell / TQ_TILE);
-    TQ_LOCAL float *coded = key + size;
-    const int token = cell % TQ_TILE;
-    FOR_THREADS(quad, size / 4) {
-        uint32_t levels[8];
-        unpack_keys(c, basis, tile + key_band_offset(c, basis, quad / 4), quad, token % 16, levels);
-        const int exponent = tq_key_nibble(tile, 0, token);
-        const float scale = exponent == TQ_EXPONENT_NAN ? NAN : key_scale(basis, tile, exponent, quad / 4, token);
-        for (int i = 0; i < 4; i++) {
-            const float level = (float)(int8_t)(word_at(levels, token / 16) >> 8 * i);
-            coded[4 * quad + i] = level * (scale * *frame_head_of(c, frame, head)) +
-                                  stored_channel(mean_of(c, frame, head), false, size, 4 * quad + i);
+    FOR_THREADS(band, size / TQ_BAND) {
+        float coded[TQ_BAND];
+        decode_key_band(c, head, cell, frame, band, coded);
+        hadamard_band(coded);
+        TQ_UNROLL
+        for (int i = 0; i < TQ_BAND; i++) {
+            const int place = band * TQ_BAND + i;
+            key[basis.order[place]] = key_from_basis(basis, place, coded[i]);
         }
     }
-    tq_barrier();
-    hadamard(coded, 1, 0, size, TQ_BAND);
-    FOR_THREADS(i, size) {
-        key[basis.order[i]] = coded[i] / tq_brain_to_float(basis.weights[i]) + tq_half_to_float(basis.offsets[i]);
-    }
-}
-
-static inline float decoded_value(const call *c, int head, int cell, int channel) {
-    TQ_GLOBAL const uint8_t *tile = tile_of(c, VALUES, head, cell / TQ_TILE);
-    const int token = cell % TQ_TILE;
-    uint32_t levels[8];
-    unpack_values(c, tile, channel, tq_value_width(&c->given.cache.values, channel / TQ_BAND), tq_quad_of(token) / 8,
-                  levels);
-    return (float)(int8_t)(word_at(levels, tq_quad_of(token) % 8) >> 8 * tq_byte_in_quad(token)) *
-           (tq_scale_value(tile[token]) * value_unit(c, channel / TQ_BAND));
 }
 
 // A key's nibbles, or a value's scale byte, among the scales that go with a transfer.

@@ -22,6 +22,7 @@
 #define tq_float_from_bits(bits) as_float((uint)(bits))
 #define tq_float_bits(value) as_uint((float)(value))
 #define tq_sine_of_turns(turns) sinpi(2 * (turns))
+#define tq_prefetch(address) (void)(address)
 #define fabsf fabs
 #define fmaf fma
 #define fmaxf fmax
@@ -29,7 +30,6 @@
 #define rintf rint
 #define sqrtf sqrt
 #define exp2f exp2
-#define log2f log2
 
 static inline float tq_half_to_float(ushort bits) {
     return vload_half(0, (const half *)&bits);
@@ -79,6 +79,7 @@ static inline ushort tq_float_to_half(float value) {
 #define tq_half_to_float(bits) ((float)__builtin_bit_cast(_Float16, (unsigned short)(bits)))
 #define tq_float_to_half(value) __builtin_bit_cast(unsigned short, (_Float16)(value))
 #define tq_sine_of_turns __builtin_amdgcn_sinf
+#define tq_prefetch(address) (void)(address)
 #define tq_permute_by_bytes __builtin_amdgcn_perm
 #define fabsf __builtin_fabsf
 #define fmaf __builtin_fmaf
@@ -87,7 +88,6 @@ static inline ushort tq_float_to_half(float value) {
 #define rintf __builtin_rintf
 #define sqrtf __builtin_sqrtf
 #define exp2f __builtin_exp2f
-#define log2f __builtin_log2f
 #if defined(__GFX11__) || defined(__GFX12__)
 #define tq_dot_bytes(a, b, sum) __builtin_amdgcn_sudot4(true, (int)(a), true, (int)(b), sum, false)
 #elif defined(__gfx906__) || defined(__gfx908__) || defined(__gfx90a__) || defined(__gfx942__) ||                      \
@@ -109,11 +109,33 @@ static inline ushort tq_float_to_half(float value) {
 #define tq_float_from_bits __uint_as_float
 #define tq_float_bits __float_as_uint
 #define tq_sine_of_turns(turns) sinpif(2 * (turns))
-#define tq_permute_by_nibbles __byte_perm
-#define log2f __log2f
+#define tq_prefetch(address) asm volatile("prefetch.global.L2 [%0];" : : "l"(address))
+#define tq_permute_by_nibbles permute_by_nibbles
+#define tq_select_bits select_bits
+#define exp2f fast_exp2
 #if __CUDA_ARCH__ >= 610
 #define tq_dot_bytes(a, b, sum) __dp4a((int)(a), (int)(b), sum)
 #endif
+
+// Unlike __byte_perm, this keeps each selector's top bit, which asks for copies of the byte's sign.
+static inline unsigned permute_by_nibbles(unsigned low, unsigned high, unsigned selector) {
+    unsigned bytes;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selector));
+    return bytes;
+}
+
+// The compiler would take two instructions for a constant mask.
+static inline unsigned select_bits(unsigned mask, unsigned inside, unsigned outside) {
+    unsigned bits;
+    asm("lop3.b32 %0, %1, %2, %3, 0xE4;" : "=r"(bits) : "r"(inside), "r"(outside), "r"(mask));
+    return bits;
+}
+
+static inline float fast_exp2(float exponent) {
+    float power;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
+    return power;
+}
 
 static inline float tq_half_to_float(unsigned short bits) {
     float value;
@@ -136,4 +158,5 @@ static inline unsigned short tq_float_to_half(float value) {
 #define int32_t int
 #define uint32_t unsigned
 #define TQ_UNROLL _Pragma("unroll")
+#define TQ_UNROLL_4 _Pragma("unroll 4")
 #define TQ_ROLLED _Pragma("unroll 1")

@@ -21,6 +21,23 @@ static inline void hadamard(TQ_LOCAL float *x, int rows, int row_stride, int siz
     } while ((stride *= 2) < span);
 }
 
+// The same on one band that a thread holds alone.
+static inline void hadamard_band(float x[TQ_BAND]) {
+    TQ_UNROLL
+    for (int step = 0; step < 4 * TQ_BAND / 2; step++) {
+        const int stride = 1 << step / (TQ_BAND / 2);
+        const int pair = step % (TQ_BAND / 2);
+        const int lower = pair + (pair & -stride);
+        const float sum = x[lower] + x[lower + stride];
+        x[lower + stride] = x[lower] - x[lower + stride];
+        x[lower] = sum;
+    }
+    TQ_UNROLL
+    for (int i = 0; i < TQ_BAND; i++) {
+        x[i] *= 0.25F;
+    }
+}
+
 static inline void flip_signs(TQ_LOCAL float *x, int rows, int row_stride, int size, uint64_t seed) {
     FOR_THREADS(item, rows * size) {
         const int i = item % size;
@@ -68,9 +85,13 @@ static inline uint32_t rounded_byte(float value) {
     return (uint32_t)(int)rintf(fminf(fmaxf(value, -127.0F), 127.0F)) & 0xFF;
 }
 
+static inline float stored_channel_of(TQ_GLOBAL const uint8_t *stored, bool as_halves, int size, int band, int i) {
+    return as_halves ? tq_half_to_float(((TQ_GLOBAL const uint16_t *)stored)[band * TQ_BAND + i])
+                     : (float)(int8_t)stored[band * TQ_BAND + i] * tq_scale_value(stored[size + band]);
+}
+
 static inline float stored_channel(TQ_GLOBAL const uint8_t *stored, bool as_halves, int size, int i) {
-    return as_halves ? tq_half_to_float(((TQ_GLOBAL const uint16_t *)stored)[i])
-                     : (float)(int8_t)stored[i] * tq_scale_value(stored[size + i / TQ_BAND]);
+    return stored_channel_of(stored, as_halves, size, i / TQ_BAND, i % TQ_BAND);
 }
 
 // Returns the squared error.
@@ -149,4 +170,9 @@ static inline void code_key(const call *c, tq_basis basis, TQ_LOCAL const float 
     }
     tq_barrier();
     hadamard(coded, 1, 0, size, TQ_BAND);
+}
+
+// The reverse for one place of the basis, after the Hadamard transform.
+static inline float key_from_basis(tq_basis basis, int place, float coded) {
+    return coded / tq_brain_to_float(basis.weights[place]) + tq_half_to_float(basis.offsets[place]);
 }

@@ -8,6 +8,7 @@ static uint32_t *local_memory;
 
 #undef TQ_UNROLL
 #define TQ_UNROLL
+#define TQ_UNROLL_4
 #define TQ_ROLLED
 #define TQ_LOCAL
 #define TQ_ENTRY static void
@@ -20,12 +21,16 @@ static uint32_t *local_memory;
 #define tq_atomic_and(word, bits) (*(word) &= (bits))
 #define tq_atomic_or(word, bits) (*(word) |= (bits))
 #define tq_atomic_min(word, value) (*(word) = TQ_MIN(*(word), value))
+#define tq_prefetch(address) (void)(address)
 #define tq_sine_of_turns(turns) sinf(6.2831853F * (turns))
 
 static uint32_t permute(uint64_t bytes, uint32_t selector, int selector_bits) {
     uint32_t result = 0;
     for (int i = 0; i < 4; i++) {
-        result |= (uint32_t)(bytes >> 8 * (selector >> selector_bits * i & 7) & 0xFF) << 8 * i;
+        const uint32_t choice = selector >> selector_bits * i;
+        const uint32_t byte = (uint32_t)(bytes >> 8 * (choice & 7) & 0xFF);
+        const uint32_t sign = byte >> 7 ? 0xFF : 0;
+        result |= (choice & 8 ? sign : byte) << 8 * i;
     }
     return result;
 }
@@ -50,7 +55,7 @@ void double_run_kernel(tq_kernel kernel, unsigned groups, unsigned threads, size
         memset(local_memory, 0xFF, local_bytes);
         for (thread_number = 0; thread_number < thread_count; thread_number++) {
             entries[kernel](buffers[0], buffers[1], buffers[2], buffers[3], buffers[4], buffers[5], buffers[6],
-                            buffers[7], *arguments);
+                            buffers[7], buffers[8], *arguments);
         }
     }
     free(local_memory);
