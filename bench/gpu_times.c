@@ -1,6 +1,6 @@
 // Times a GPU engine on the direct route, for `make gpu-check`. It needs no llama.cpp: a stock cache must at least be
 // read, so the time that the GPU takes to move as many bytes is a floor under stock's.
-// Usage: gpu_times [ENGINE]. With no engine, it prints the first that works.
+// Usage: gpu_times [ENGINE [DEPTH...]]. With no engine, it prints the first that works.
 #include "gpu/direct.h"
 #include "gpu/mirror.h"
 #include "gpu/open.h"
@@ -164,7 +164,10 @@ int main(int argc, char **argv) {
         self.layers, self.heads, SIZE, GQA, self.prefill_tokens);
     printf("%7s %9s %9s %10s %8s %8s %8s %8s %9s %9s\n", "depth", "decode", "if empty", "prefill", "f16", "q8_0",
            "q4_0", "ratio", "peak MiB", "size MiB");
-    for (int depth = 0; depth <= 131072; depth = depth ? 4 * depth : 32768) {
+    for (int i = 2; i < argc; i++) {
+        time_depth(&self, (int)strtol(argv[i], NULL, 10), bandwidth);
+    }
+    for (int depth = 0; argc == 2 && depth <= 131072; depth = depth ? 4 * depth : 32768) {
         time_depth(&self, depth, bandwidth);
     }
     tq_gpu_leave(gpu);

@@ -94,6 +94,7 @@ static survey take_survey(const request *asked, int context) {
 // A cache that was shorter than the surveyed context is a sliding window's, and grows no further.
 static double cache_bytes(const request *asked, const survey *found, size_t row, int context) {
     double total = 0;
+    size_t unpacked = 0;
     bool on_gpu = false;
     for (const cache_part *part = found->parts; part < found->parts + found->part_count; part++) {
         tq_config config = part->shape;
@@ -114,9 +115,10 @@ static double cache_bytes(const request *asked, const survey *found, size_t row,
             fail("%s", tq_status_text(status));
         }
         total += (double)(part->on_gpu ? tq_mirror_bytes(&layout, asked->batch) : tq_layout_bytes(&layout));
+        unpacked = TQ_MAX(unpacked, part->on_gpu ? tq_unpacked_bytes(&layout) : 0);
         on_gpu |= part->on_gpu;
     }
-    return total + (on_gpu ? (double)tq_gpu_scratch_bytes(context, asked->batch) : 0);
+    return total + (on_gpu ? (double)(tq_gpu_scratch_bytes(context, asked->batch) + unpacked) : 0);
 }
 
 // Working memory grows with the context too; it is taken as linear between two surveys.

@@ -13,6 +13,8 @@
     X(turn)                                                                                                            \
     X(attend4)                                                                                                         \
     X(attend8)                                                                                                         \
+    X(unpack) \
+    X(place) \
     X(finish)                                                                                                          \
     X(prepare_inputs)                                                                                                  \
     X(multiply)                                                                                                        \
@@ -161,6 +163,23 @@ typedef struct {
     float alibi_bias;
 } tq_gpu_attention;
 
+// The part of an attention that the host is given in one call.
+typedef struct {
+    int32_t slice;
+    int32_t first_head; // of the cache
+    int32_t heads;
+    int32_t first_cell;
+    int32_t cells;
+    int32_t first_token; // of the slice
+    int32_t tokens;
+    int32_t unused;
+} tq_gpu_pass;
+
+// A row of f16 in local memory. An odd length puts the same channel of neighbouring rows in different banks.
+static inline int tq_gpu_staged_words(int size) {
+    return size / 2 + 1;
+}
+
 // Vectors are numbered through three dimensions.
 typedef struct {
     uint64_t strides[3]; // in bytes
@@ -189,6 +208,7 @@ typedef struct {
     tq_gpu_rows key_rows;
     tq_gpu_rows value_rows;
     tq_gpu_attention attention;
+    tq_gpu_pass pass;
     tq_gpu_product product;
     uint32_t list;  // an offset in the common buffer
     int32_t count;  // in the list

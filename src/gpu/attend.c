@@ -114,7 +114,7 @@ void tq_gpu_attend_bound(const tq_cache *cache, const tq_attention *attention, t
     }
 }
 
-void tq_gpu_attend(const tq_cache *cache, const tq_attention *attention) {
+void tq_gpu_attend_staged(const tq_cache *cache, const tq_attention *attention, const tq_attention_host *host) {
     tq_gpu *gpu = cache->mirror->gpu;
     const tq_mask_source *source = &attention->mask->source;
     const float *last = tq_query(attention, source->slices - 1, source->tokens - 1, attention->heads - 1);
@@ -129,8 +129,16 @@ void tq_gpu_attend(const tq_cache *cache, const tq_attention *attention) {
                                    tq_gpu_stage(gpu, &launch, 2, attention->sinks, head_bytes) &&
                                    tq_gpu_stage(gpu, &launch, TQ_INPUTS, NULL, output_bytes)) &&
         tq_gpu_plan_attention(cache, attention, &launch)) {
-        tq_gpu_attend_bound(cache, attention, &launch);
+        if (host) {
+            tq_gpu_attend_on_host(cache, attention, &launch, host);
+        } else {
+            tq_gpu_attend_bound(cache, attention, &launch);
+        }
         tq_gpu_unstage(gpu, attention->output, output_bytes);
     }
     tq_gpu_leave(gpu);
+}
+
+void tq_gpu_attend(const tq_cache *cache, const tq_attention *attention) {
+    tq_gpu_attend_staged(cache, attention, NULL);
 }

@@ -1,6 +1,7 @@
 // The check at start-up: the same short life of a cache on the GPU and on the CPU, and a product with TQ weights.
 #include "cpu/engines.h"
 #include "gpu/open.h"
+#include "gpu/prefill.h"
 #include "gpu/weights.h"
 
 #include <stdlib.h>
@@ -91,7 +92,7 @@ static tq_status write_on_gpu(trial *work, tq_cache *cache, const tq_attention *
     return status;
 }
 
-// Writes, shifts, exports, imports, and attends with each size of group.
+// Writes, shifts, exports, imports, and attends with each size of group and through unpacked rows.
 static tq_status live(trial *work, const tq_engine *engine, const tq_config *config) {
     const int which = engine->mirror != NULL;
     tq_cache *cache = NULL;
@@ -112,7 +113,11 @@ static tq_status live(trial *work, const tq_engine *engine, const tq_config *con
     engine->widen(work->exported[0][0], work->decoded[which], 2 * CELLS * SIZE);
     for (int probe = 0; status == TQ_OK && probe < PROBES; probe++) {
         const tq_attention attention = attention_for(work, probe + 1, work->outputs[which][probe][0]);
-        status = tq_attend(cache, &attention, (tq_worker){work->workspace, 0, 1});
+        if (which && probe == PROBES - 1) {
+            tq_gpu_attend_unpacked(cache, &attention);
+        } else {
+            status = tq_attend(cache, &attention, (tq_worker){work->workspace, 0, 1});
+        }
     }
     tq_cache_destroy(cache);
     return status;

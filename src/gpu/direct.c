@@ -124,6 +124,7 @@ static tq_status queue_step(tq_cache *cache, const tq_direct_step *step, tq_hand
     mirror->has_new_rows = mirror->has_new_rows && !step->claims; // the kernel fills what the claim zeroed
     tq_gpu_launch launch;
     if (tq_mirror_begin(cache, &launch) && (!step->attention || tq_gpu_plan_attention(cache, step->attention, &launch))) {
+        const bool on_host = step->attention && step->host && tq_gpu_leaves_to_host(cache, step->attention, step->host);
         // The host waits between the two events, so all copies go before or after them.
         launch.arguments.list = tq_gpu_send_list(gpu, numbers, (size_t)step->count * sizeof *numbers);
         tq_handover_begin(gpu, handover);
@@ -132,6 +133,10 @@ static tq_status queue_step(tq_cache *cache, const tq_direct_step *step, tq_hand
             tq_gpu_bind(&launch, 0, step->queries);
             tq_gpu_bind(&launch, 2, step->sinks);
             tq_gpu_bind(&launch, TQ_INPUTS, step->output);
+        }
+        if (on_host) {
+            tq_gpu_attend_on_host(cache, step->attention, &launch, step->host);
+        } else if (step->attention) {
             tq_gpu_attend_bound(cache, step->attention, &launch);
         }
         // Cells of scattered frames come back into the window, which must be whole by then.

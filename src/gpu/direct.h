@@ -2,7 +2,7 @@
 // needs is sent back meanwhile, and the cache is sealed at the start of its next step.
 #pragma once
 
-#include "gpu/gpu.h"
+#include "gpu/prefill.h"
 
 // Events of the GPU's runtime, or NULL. Our work starts after `ready`, and `done` follows our last use of the places.
 typedef struct {
@@ -26,6 +26,7 @@ typedef struct {
     tq_gpu_place queries;
     tq_gpu_place sinks;
     tq_gpu_place output;
+    const tq_attention_host *host; // for a large batch, or NULL
     bool observes;
 } tq_direct_step;
 

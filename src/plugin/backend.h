@@ -2,6 +2,7 @@
 #pragma once
 
 #include "plugin/staging.h"
+#include "plugin/stock_attention.h"
 #include "plugin/twins.h"
 
 // The cells that a batch writes, read back once.
@@ -32,6 +33,7 @@ typedef struct {
     arena segment_nodes;
     arena cell_numbers;
     rebinding twins;
+    stock_attention pass;
     host_event *events[2]; // on the direct route: the stock work is done, and ours is
 
     long counted_layers;
@@ -54,6 +56,7 @@ typedef struct {
     const host_tensor *writes[2];
     host_tensor *attention;
     bool is_last_reader;
+    const host_graph *graph; // that has the attention
 } layer_work;
 
 void hand_off_layer(proxy_backend *self, layer_work work);

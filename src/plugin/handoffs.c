@@ -54,9 +54,40 @@ static tq_gpu_place place_of(const host_tensor *tensor) {
     return (tq_gpu_place){tensor ? (tq_gpu_memory)tensor->data : 0, 0};
 }
 
+typedef struct {
+    proxy_backend *owner;
+    const layer_work *work;
+} stock_host;
+
+static bool stock_accepts(void *context, const tq_unpacked *part) {
+    const stock_host *host = context;
+    stock_attention_make(&host->owner->pass, host->work->attention, part);
+    return ggml.backend_dev_supports_op(host->owner->owner->inner, &host->owner->pass.node);
+}
+
+// The events change hands once more, in the middle of our step.
+static void stock_attends(void *context, const tq_unpacked *part) {
+    const stock_host *host = context;
+    proxy_backend *self = host->owner;
+    tq_gpu *gpu = engine_of(self->owner)->gpu;
+    host_tensor *node = &self->pass.node;
+    host_graph graph = *host->work->graph;
+    graph.nodes = &node;
+    graph.n_nodes = 1;
+    graph.uid = 0;
+    stock_attention_make(&self->pass, host->work->attention, part);
+    tq_handover_end(gpu, (tq_handover){.done = self->events[1]->context});
+    end_direct(self, TQ_OK);
+    if (ggml.backend_graph_compute_async(self->inner, &graph) != HOST_SUCCESS) {
+        note_status(&self->list.context, TQ_ERROR_MEMORY);
+    }
+    tq_handover_begin(gpu, begin_direct(self));
+}
+
 static void run_layer_directly(proxy_backend *self, layer_work work, const shadow writes[2], int mask) {
     packed_layer *layer = NULL;
-    tq_direct_step step = {.observes = work.attention && work.is_last_reader};
+    const tq_attention_host host = {stock_accepts, stock_attends, &(stock_host){self, &work}};
+    tq_direct_step step = {.host = &host, .observes = work.attention && work.is_last_reader};
     for (tq_side side = TQ_KEYS; side <= TQ_VALUES; side++) {
         const host_tensor *rows = work.writes[side] ? work.writes[side]->src[0] : NULL;
         if (!rows || !has_memory(self, arena_fit(&self->cell_numbers, (size_t)rows->ne[1] * sizeof *step.cells))) {

@@ -95,6 +95,7 @@ static int take_node(cutter *cuts, int index) {
     }
     if (read) {
         cuts->waiting.attention = node;
+        cuts->waiting.graph = cuts->parent;
         cuts->waiting.is_last_reader = read->last_reader == index;
         run_waiting(cuts);
         return index;

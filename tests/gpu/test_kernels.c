@@ -45,6 +45,25 @@ static void move_to_gpu(tq_cache *cache, tq_mirror *mirror, uint8_t *kept[2]) {
     }
 }
 
+// The CPU stands in for the host's attention, which has no form for some shapes and scores.
+static void compare_unpacked(rig *host) {
+    const tq_attention *attention = &host->attention;
+    const tq_layout *layout = &host->cache->layout;
+    if (attention->sinks || attention->softcap != 0 || attention->alibi_bias > 0 || tq_unpacked_bytes(layout) == 0 ||
+        TQ_MAX(layout->keys.size, layout->values.size) > 512) {
+        return;
+    }
+    float *expected = rig_copy_output(host);
+    const double expected_error = rig_error(host);
+    tq_gpu_attend_unpacked(host->cache, attention);
+    if (host->options.key_bias == 0) {
+        assert_below(relative_distance(host->output, expected, rig_output_size(host)), KERNEL_ERROR);
+    }
+    // Beside a large bias, f16 itself is coarse, so only the distance from the truth can be compared.
+    assert_below(rig_error(host), expected_error + KERNEL_ERROR);
+    free(expected);
+}
+
 static void compare(rig *host, int tokens) {
     assert_ok(tq_settle(host->cache, false));
     saved_sequence saved = rig_save(host, 0);
@@ -56,6 +75,7 @@ static void compare(rig *host, int tokens) {
     saved_sequence reference = rig_save(host, 0);
     move_to_gpu(host->cache, mirror, kept);
     assert_below(relative_distance(found, host->output, rig_output_size(host)), KERNEL_ERROR);
+    compare_unpacked(host);
     assert_same_rows(host, &saved, &reference);
     saved_free(&saved);
     saved_free(&reference);

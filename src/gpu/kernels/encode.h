@@ -4,6 +4,8 @@
 
 #include "gpu/kernels/rows.h"
 
+#define FOR_BAND(i) TQ_UNROLL for (int i = 0; i < TQ_BAND; i++) // NOLINT(bugprone-macro-parentheses)
+
 typedef struct {
     TQ_GLOBAL float *x;
     TQ_GLOBAL uint32_t *codes; // the search's trace, until it is traced back
@@ -12,6 +14,19 @@ typedef struct {
     int head;
     tq_gpu_job job;
 } column;
+
+// A band's loads are all made before its stores, which the compiler must take for stores to the same memory.
+static inline void load_band(const column *work, int band, float x[TQ_BAND]) {
+    FOR_BAND(i) {
+        x[i] = work->x[(band * TQ_BAND + i) * work->stride];
+    }
+}
+
+static inline void load_codes(const column *work, int band, uint32_t found[TQ_BAND]) {
+    FOR_BAND(i) {
+        found[i] = work->codes[(band * TQ_BAND + i) * work->stride];
+    }
+}
 
 // The squared error of the best path into each state.
 typedef struct {
@@ -49,19 +64,24 @@ static inline int best_state(paths found) {
 // Over one band. A channel's trace has a decision for each state, and above those the point nearest to the channel.
 static inline paths extend_paths(const call *c, const column *work, paths now, int band, int width, float to_levels,
                                  float weight) {
-    TQ_ROLLED
-    for (int i = band * TQ_BAND; i < (band + 1) * TQ_BAND; i++) {
-        const float target = fminf(fmaxf(work->x[i * work->stride] * to_levels + (float)TQ_LEVEL_ZERO, -1e4F), 1e4F);
-        const int point = (int)rintf(fminf(fmaxf(target, 0.0F), (float)(TQ_LEVEL_RANGE - 1)));
-        const uint32_t nearest = constants_of(c)->books[width].nearest[point];
+    float targets[TQ_BAND];
+    uint32_t points[TQ_BAND];
+    uint32_t nearest[TQ_BAND];
+    load_band(work, band, targets);
+    FOR_BAND(i) {
+        targets[i] = fminf(fmaxf(targets[i] * to_levels + (float)TQ_LEVEL_ZERO, -1e4F), 1e4F);
+        points[i] = (uint32_t)(int)rintf(fminf(fmaxf(targets[i], 0.0F), (float)(TQ_LEVEL_RANGE - 1)));
+        nearest[i] = constants_of(c)->books[width].nearest[points[i]];
+    }
+    FOR_BAND(i) {
         float cost[4];
         TQ_UNROLL
         for (int subset = 0; subset < 4; subset++) {
-            const float miss = target - (float)(nearest >> 8 * subset & 0xFF);
+            const float miss = targets[i] - (float)(nearest[i] >> 8 * subset & 0xFF);
             cost[subset] = miss * miss * weight;
         }
         paths next;
-        uint32_t trace = (uint32_t)point << 8;
+        uint32_t trace = points[i] << 8;
         TQ_UNROLL
         for (int state = 0; state < TQ_STATES; state++) {
             const int other = state | TQ_STATES;
@@ -70,7 +90,7 @@ static inline paths extend_paths(const call *c, const column *work, paths now, i
             next.error[state] = fminf(from_one, from_zero);
             trace |= (uint32_t)(from_one < from_zero) << state;
         }
-        work->codes[i * work->stride] = trace;
+        work->codes[(band * TQ_BAND + i) * work->stride] = trace;
         now = next;
     }
     return now;
@@ -78,11 +98,17 @@ static inline paths extend_paths(const call *c, const column *work, paths now, i
 
 // Takes the state after the band, and returns the one before it.
 static inline int trace_back(const call *c, const column *work, int band, int width, int state) {
-    for (int i = (band + 1) * TQ_BAND - 1; i >= band * TQ_BAND; i--) {
-        const uint32_t trace = work->codes[i * work->stride];
-        const int path = state | (int)(trace >> state & 1) << 3;
-        const uint32_t rank = constants_of(c)->books[width].rank[trace >> 8] >> 8 * TQ_SUBSET(path) & 0xFF;
-        work->codes[i * work->stride] = rank << 1 | (uint32_t)(path & 1);
+    uint32_t traces[TQ_BAND];
+    uint32_t ranks[TQ_BAND];
+    load_codes(work, band, traces);
+    FOR_BAND(i) {
+        ranks[i] = constants_of(c)->books[width].rank[traces[i] >> 8];
+    }
+    TQ_UNROLL
+    for (int i = TQ_BAND - 1; i >= 0; i--) {
+        const int path = state | (int)(traces[i] >> state & 1) << 3;
+        const uint32_t rank = ranks[i] >> 8 * TQ_SUBSET(path) & 0xFF;
+        work->codes[(band * TQ_BAND + i) * work->stride] = rank << 1 | (uint32_t)(path & 1);
         state = path >> 1;
     }
     return state;
@@ -90,8 +116,12 @@ static inline int trace_back(const call *c, const column *work, int band, int wi
 
 static inline float root_mean_square(const column *work, int first, int count) {
     float energy = 0;
-    for (int i = first; i < first + count; i++) {
-        energy += work->x[i * work->stride] * work->x[i * work->stride];
+    for (int band = first / TQ_BAND; band < (first + count) / TQ_BAND; band++) {
+        float x[TQ_BAND];
+        load_band(work, band, x);
+        FOR_BAND(i) {
+            energy += x[i] * x[i];
+        }
     }
     return sqrtf(energy / (float)count);
 }
@@ -147,19 +177,21 @@ static inline int search_band(const call *c, const column *work, paths *found, i
 static inline void store_key_codes(const call *c, const column *work, tq_basis basis, TQ_GLOBAL uint32_t *words) {
     const int row = work->job.cell % TQ_TILE / 16;
     words += tq_key_codes_offset(&c->given.cache.keys);
-    for (int quad = 0; quad < work->size / 4; quad++) {
-        const int width = basis.widths[quad / 4];
-        uint32_t bytes = 0;
-        for (int i = 0; i < 4; i++) {
-            bytes |= work->codes[(4 * quad + i) * work->stride] << 8 * i;
+    for (int band = 0; band < work->size / TQ_BAND; band++) {
+        const int width = basis.widths[band];
+        uint32_t found[TQ_BAND];
+        load_codes(work, band, found);
+        TQ_UNROLL
+        for (int i = 0; i < TQ_BAND; i += 4) {
+            const uint32_t bytes = found[i] | found[i + 1] << 8 | found[i + 2] << 16 | found[i + 3] << 24;
+            if (width == TQ_BYTE_WIDTH) {
+                words[row * TQ_PLANE_WORDS] = bytes;
+            }
+            for (int bit = 0; width != TQ_BYTE_WIDTH && bit < width; bit++) {
+                replace_bits(words + bit * TQ_PLANE_WORDS, 0x01010101U << row, bytes >> bit << row);
+            }
+            words += width * TQ_PLANE_WORDS;
         }
-        if (width == TQ_BYTE_WIDTH) {
-            words[row * TQ_PLANE_WORDS] = bytes;
-        }
-        for (int bit = 0; width != TQ_BYTE_WIDTH && bit < width; bit++) {
-            replace_bits(words + bit * TQ_PLANE_WORDS, 0x01010101U << row, bytes >> bit << row);
-        }
-        words += width * TQ_PLANE_WORDS;
     }
 }
 
@@ -240,8 +272,12 @@ static inline void encode_value(const call *c, const column *work, bool broken) 
     for (int bit = 0; tq_value_plane_size(values, bit) > 0; bit++) {
         TQ_GLOBAL uint32_t *plane =
             (TQ_GLOBAL uint32_t *)(tile + TQ_TILE) + tq_value_plane_offset(values, bit, tq_quad_of(token) / 8);
-        for (int i = 0; i < tq_value_plane_size(values, bit); i++) {
-            replace_bits(plane + i, 1U << place, work->codes[i * work->stride] >> bit << place);
+        for (int band = 0; band < tq_value_plane_size(values, bit) / TQ_BAND; band++) {
+            uint32_t found[TQ_BAND];
+            load_codes(work, band, found);
+            FOR_BAND(i) {
+                replace_bits(plane + band * TQ_BAND + i, 1U << place, found[i] >> bit << place);
+            }
         }
     }
 }
@@ -259,8 +295,12 @@ static inline void run_encode(const call *c) {
     work.head = item % c->given.cache.heads;
     work.job = job_at(c, item / c->given.cache.heads);
     bool broken = false;
-    for (int i = 0; i < work.size; i++) {
-        broken = broken || !(fabsf(work.x[i * work.stride]) < 1e18F);
+    for (int band = 0; band < work.size / TQ_BAND; band++) {
+        float x[TQ_BAND];
+        load_band(&work, band, x);
+        FOR_BAND(i) {
+            broken |= !(fabsf(x[i]) < 1e18F);
+        }
     }
     for (int i = 0; broken && i < work.size; i++) {
         work.x[i * work.stride] = 0;

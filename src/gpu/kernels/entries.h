@@ -3,6 +3,7 @@
 
 #include "gpu/kernels/attend.h"
 #include "gpu/kernels/encode.h"
+#include "gpu/kernels/prefill.h"
 #include "gpu/kernels/weights.h"
 
 #define TQ_DEFINE_ENTRY(name)                                                                                          \
