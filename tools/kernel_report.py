@@ -11,8 +11,11 @@ from pathlib import Path
 
 CUDA_TARGETS = ("sm_75", "sm_89", "sm_90")
 HIP_TARGETS = ("gfx906", "gfx1100")
-DECODE_KERNELS = ("attend4", "attend8", "write", "finish", "prepare_inputs", "multiply")
-VALUES_PER_UNPACKING, PERMUTES_PER_UNPACKING, DOTS_PER_BAND, BAND = 32, 32, 16, 16
+DECODE_KERNELS = ("attend4", "attend8", "write", "finish", "unpack", "place", "prepare_inputs", "multiply")
+# One turn of a streaming loop takes 128 values. A loop is known by its dot products, and a width by its byte permutes.
+VALUES_PER_TURN = 128
+STREAMS = {"keys": (128, {2: 64, 3: 96, 4: 160}), "values": (256, {2: 32, 3: 64, 4: 96})}
+MOST_INSTRUCTIONS_AT_3_BITS = 5
 
 
 def output_of(*command: str | Path) -> str:
@@ -81,17 +84,17 @@ def shortest_pass(loop: list[tuple[str, int | None]], name: str, least: int) -> 
 def print_decode_costs(cubin: Path) -> None:
     (nvdisasm,) = (file.locate() for file in files("nvidia-cuda-nvdisasm") or [] if file.name == "nvdisasm")
     sections = output_of(str(nvdisasm), "-c", cubin).split("\n.text.")
-    print("attend4 on sm_89, instructions for each value in its inner loops:")
-    for loop in loops_of(next(section for section in sections if section.startswith("tq_kernel_attend4"))):
-        permutes, dots = (sum(name in line for line, _ in loop) for name in ("PRMT", "IDP"))
-        stores_words = any(re.match(r"(@\S+ )?STS ", line) for line, _ in loop)
-        if permutes >= PERMUTES_PER_UNPACKING and (dots or stores_words):
-            kind = "unpack and sum values" if dots else "unpack keys"
-            for look_ups in range(1, min(permutes // PERMUTES_PER_UNPACKING, 2) + 1):
-                cost = shortest_pass(loop, "PRMT", look_ups * PERMUTES_PER_UNPACKING) / VALUES_PER_UNPACKING
-                print(f"    {kind}, {'up to 3 bits' if look_ups == 1 else 'wider bands'}: {cost:.1f}")
-        elif dots > DOTS_PER_BAND:
-            print(f"    score keys: {len(loop) / (dots / DOTS_PER_BAND * BAND):.1f}")
+    loops = loops_of(next(section for section in sections if section.startswith("tq_kernel_attend4")))
+    print("attend4 on sm_89, instructions for each value in its streaming loops:")
+    at_3_bits = []
+    for side, (dots, permutes) in STREAMS.items():
+        # MLA has a longer loop with as many dot products as that of keys.
+        loop = min((loop for loop in loops if sum("IDP" in line for line, _ in loop) == dots), key=len)
+        costs = {width: shortest_pass(loop, "PRMT", least) / VALUES_PER_TURN for width, least in permutes.items()}
+        print(f"    {side}: " + ", ".join(f"{cost:.1f} at {width} bits" for width, cost in costs.items()))
+        at_3_bits.append(costs[3])
+    if sum(at_3_bits) / len(at_3_bits) > MOST_INSTRUCTIONS_AT_3_BITS:
+        sys.exit(f"that is more than {MOST_INSTRUCTIONS_AT_3_BITS} on average at 3 bits")
 
 
 def main() -> None:

@@ -18,7 +18,7 @@ static size_t head_bytes(const tq_layout *layout, int cells) {
 // Under MLA the host would need the values twice, rotated and not.
 size_t tq_unpacked_bytes(const tq_layout *layout) {
     const size_t one = head_bytes(layout, layout->tiles * TQ_TILE);
-    return layout->shared ? 0 : TQ_MAX(one, TQ_MIN(one * (size_t)layout->heads, (size_t)USUAL_BYTES));
+    return layout->shared ? 0 : TQ_MAX(one, TQ_MIN(one * (size_t)layout->heads, (size_t)TUNE("BYTES", USUAL_BYTES)));
 }
 
 static int output_floats(const tq_cache *cache, const tq_attention *attention) {

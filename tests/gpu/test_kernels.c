@@ -165,6 +165,51 @@ static void a_batch_larger_than_the_scratch_is_taken_in_parts(void **state) {
     rig_destroy(host);
 }
 
+static void a_host_is_given_a_large_batch_by_heads_and_by_tokens(void **state) {
+    (void)state;
+    enum { GQA = 32, VALUE_SIZE = 256, PROBED = TQ_GPU_SCRATCH_BYTES / sizeof(float) / GQA / VALUE_SIZE + 3 };
+    rig *host = rig_create((rig_options){.config = {TQ_TURBO3, TQ_TURBO3, 128, 2, 16, VALUE_SIZE}, .gqa = GQA});
+    rig_step(host, 1, 8);
+    rig_probe(host, 0, PROBED);
+    compare_unpacked(host);
+    rig_destroy(host);
+}
+
+// Two sequences with bases of their own share every tile, and a round has more frames than one pass can take.
+static void a_round_with_many_frames_and_bases_agrees_with_the_reference(void **state) {
+    (void)state;
+    rig *host = rig_create((rig_options){.config = {TQ_TURBO3, TQ_TURBO3, 1024, 1}});
+    const int compute_units = gpu->compute_units;
+    host->style[1] = 1;
+    host->cache->layout.window = host->cache->layout.frame_length = TQ_SEAL_BATCH;
+    rig_fill(host, 3, 480, 48);
+    assert_true(host->cache->frames_in_use > TQ_FRAME_ENTRIES);
+    for (int cell = 0; cell < host->options.config.cells; cell++) {
+        host->members[cell] |= host->members[cell] >> 1;
+    }
+    gpu->compute_units = 1; // so that rounds are long
+    compare(host, 1);
+    gpu->compute_units = compute_units;
+    rig_destroy(host);
+}
+
+static void another_sequences_window_changes_no_bit(void **state) {
+    (void)state;
+    rig *host = rig_create((rig_options){.config = {TQ_TURBO3, TQ_TURBO3}});
+    rig_fill(host, 1, 400, 100);
+    rig_probe(host, 0, 1);
+    float *alone = rig_copy_output(host);
+    const int slots = host->cache->slot_count;
+    for (int32_t cell = 600; cell < 800; cell++) {
+        assert_ok(tq_cache_claim(host->cache, &cell, 1));
+    }
+    assert_true(host->cache->slot_count >= slots + 200);
+    rig_attend(host);
+    assert_memory_equal(host->output, alone, rig_output_size(host) * sizeof *alone);
+    free(alone);
+    rig_destroy(host);
+}
+
 static void devices_with_little_local_memory_serve_large_heads_or_refuse_them(void **state) {
     (void)state;
     const size_t local_bytes = gpu->local_bytes;
@@ -271,6 +316,9 @@ int main(int argc, char **argv) {
         cmocka_unit_test(a_small_case_of_each_format_agrees_with_the_reference),
         cmocka_unit_test(the_search_finds_codes_as_good_as_the_cpus),
         cmocka_unit_test(a_batch_larger_than_the_scratch_is_taken_in_parts),
+        cmocka_unit_test(a_host_is_given_a_large_batch_by_heads_and_by_tokens),
+        cmocka_unit_test(a_round_with_many_frames_and_bases_agrees_with_the_reference),
+        cmocka_unit_test(another_sequences_window_changes_no_bit),
         cmocka_unit_test(devices_with_little_local_memory_serve_large_heads_or_refuse_them),
         cmocka_unit_test(weights_agree_with_their_decoded_rows),
     };

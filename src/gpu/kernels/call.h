@@ -5,8 +5,9 @@
 #include "codec/basis_view.h"
 #include "gpu/arguments.h"
 
+// These loops mostly run once, and unrolling one would cost a division for its count.
 // NOLINTNEXTLINE(bugprone-macro-parentheses)
-#define FOR_THREADS(item, count) for (int item = tq_thread(); item < (count); item += tq_threads())
+#define FOR_THREADS(item, count) TQ_ROLLED for (int item = tq_thread(); item < (count); item += tq_threads())
 
 // PoCL copies all the code that follows a barrier which may be skipped, and then takes hours. So loops with barriers
 // run at least once, and a step with nothing to do is skipped only elsewhere. Running it anyway must do no harm.
