@@ -13,8 +13,8 @@
     X(turn)                                                                                                            \
     X(attend4)                                                                                                         \
     X(attend8)                                                                                                         \
-    X(unpack) \
-    X(place) \
+    X(unpack)                                                                                                          \
+    X(place)                                                                                                           \
     X(finish)                                                                                                          \
     X(prepare_inputs)                                                                                                  \
     X(multiply)                                                                                                        \
@@ -150,14 +150,16 @@ typedef struct {
     int32_t tokens; // in a slice
     int32_t chunk_rows;
     int32_t chunks;
-    int32_t splits;        // of a chunk's cells: the window's, and then the tiles'
+    int32_t splits; // of a chunk's cells: the window's, and then the tiles'
     int32_t window_splits;
-    int32_t split_slots;   // in each of the window's splits
-    int32_t split_tiles;   // in each of the others
-    int32_t round_parts;   // the most in a round, a multiple of TQ_PARTS
-    int32_t shares;        // threads that sum the same channels
-    int32_t first_chunk;   // of this launch, counted through all heads and slices
+    int32_t split_slots; // in each of the window's splits
+    int32_t split_tiles; // in each of the others
+    int32_t round_parts; // the most in a round, a multiple of TQ_PARTS
+    int32_t shares;      // threads that sum the same channels
+    int32_t first_chunk; // of this launch, counted through all heads and slices
     int32_t has_sinks;
+    int32_t keeps_queries; // the last kernel copies them to input 3, for policy to read
+    int32_t unused;
     float scale;
     float softcap;
     float alibi_bias;

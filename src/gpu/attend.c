@@ -44,7 +44,8 @@ static int count_chunks(const tq_cache *cache, const tq_attention *attention, co
 
 // The partial results of so many splits fit in the scratch.
 static int scratch_room(const tq_gpu_arguments *given) {
-    return TQ_GPU_SCRATCH_BYTES / (given->attention.chunk_rows * tq_gpu_partial_floats(&given->cache) * (int)sizeof(float));
+    return TQ_GPU_SCRATCH_BYTES /
+           (given->attention.chunk_rows * tq_gpu_partial_floats(&given->cache) * (int)sizeof(float));
 }
 
 // How many of `count` things a split takes, if about `groups` are to be launched for `chunks`.
@@ -57,7 +58,8 @@ static int split_length(int count, int chunks, int groups) {
 // enough groups that the last to finish leave little of the GPU idle.
 static void plan_splits(const tq_gpu *gpu, int chunks, int slots, tq_gpu_attention *plan) {
     const int round_tiles = plan->round_parts / TQ_PARTS;
-    plan->split_slots = TQ_PART * split_length(TQ_CEIL_DIV(slots, TQ_PART), chunks, TUNE("WINDOW", 2) * gpu->compute_units);
+    plan->split_slots =
+        TQ_PART * split_length(TQ_CEIL_DIV(slots, TQ_PART), chunks, TUNE("WINDOW", 2) * gpu->compute_units);
     plan->window_splits = TQ_CEIL_DIV(slots, plan->split_slots);
     plan->split_tiles = split_length(plan->mask_tiles, chunks, TUNE("THIN", 2) * gpu->compute_units);
     if (plan->split_tiles > round_tiles) {
@@ -110,7 +112,9 @@ void tq_gpu_attend_bound(const tq_cache *cache, const tq_attention *attention, t
     for (; plan->first_chunk < chunks; plan->first_chunk += most) {
         const size_t count = (size_t)TQ_MIN(chunks - plan->first_chunk, most);
         tq_gpu_run(gpu, launch, kernel, count * (size_t)plan->splits, local_words(&launch->arguments.cache, plan));
-        tq_gpu_run(gpu, launch, TQ_KERNEL_finish, count * (size_t)plan->chunk_rows, (size_t)finish_words);
+        tq_gpu_launch finish = *launch;
+        tq_gpu_bind(&finish, 3, (tq_gpu_place){gpu->samples.memory, 0});
+        tq_gpu_run(gpu, &finish, TQ_KERNEL_finish, count * (size_t)plan->chunk_rows, (size_t)finish_words);
     }
 }
 

@@ -98,7 +98,7 @@ static tq_status live(trial *work, const tq_engine *engine, const tq_config *con
     tq_cache *cache = NULL;
     tq_status status = tq_cache_create_on(engine, config, &cache);
     if (status == TQ_OK) {
-        const tq_attention attention = attention_for(work, 1, NULL);
+        const tq_attention attention = attention_for(work, 2, NULL);
         cache->layout.window = TQ_TILE;
         status = (which ? write_on_gpu : write_on_cpu)(work, cache, &attention);
     }

@@ -27,7 +27,8 @@ static void attend_one(const cpu_host *self, const tq_gpu_pass *pass, int token,
         float row[TQ_MAX_HEAD_SIZE];
         engine->widen(keys, row, layout->keys.size);
         const bool is_seen = tq_mask_sees(self->attention->mask, pass->slice, token, pass->first_cell + cell);
-        const float score = engine->dot(query, row, layout->keys.size) * self->attention->scale + (is_seen ? 0 : -INFINITY);
+        const float score =
+            engine->dot(query, row, layout->keys.size) * self->attention->scale + (is_seen ? 0 : -INFINITY);
         const float fade = expf(largest - fmaxf(largest, score));
         largest = fmaxf(largest, score);
         const float weight = expf(score - largest);

@@ -79,28 +79,52 @@ static void ask_for_rows(const tq_cache *cache, int first_slot, int end_slot) {
     }
 }
 
-// Gathers the sampled queries in the staged output, with the sinks after them. Returns their bytes.
+static size_t token_bytes(const tq_cache *cache, const tq_attention *attention) {
+    return (size_t)attention->heads * (size_t)(cache->layout.shared + cache->layout.keys.size) * sizeof(float);
+}
+
+static size_t sink_bytes_of(const tq_attention *attention) {
+    return attention->sinks ? (size_t)attention->heads * sizeof(float) : 0;
+}
+
+// The queries of so many tokens come back through the GPU's array of samples, and the sinks follow them.
+static bool fit_queries(const tq_cache *cache, const tq_attention *attention, size_t tokens) {
+    tq_mirror *mirror = cache->mirror;
+    const size_t bytes = tokens * token_bytes(cache, attention) + sink_bytes_of(attention);
+    return tq_mirror_check(cache, tq_gpu_fit(mirror->gpu, &mirror->gpu->samples, bytes) &&
+                                      tq_gpu_fit_pinned(mirror->gpu, &mirror->queries, bytes));
+}
+
+static int count_tokens(const tq_attention *attention) {
+    return attention->mask->source.slices * attention->mask->source.tokens;
+}
+
+// Gathers the sampled queries, unless attention has kept them all. Returns their bytes.
 static size_t gather_samples(tq_cache *cache, const tq_direct_step *step, int32_t *tokens, tq_gpu_launch launch) {
     tq_mirror *mirror = cache->mirror;
     const tq_attention *attention = step->attention;
+    const bool are_kept = launch.arguments.attention.keeps_queries;
     const size_t heads = (size_t)attention->heads;
     const size_t size = (size_t)cache->layout.shared + (size_t)cache->layout.keys.size;
-    const size_t count = (size_t)cache->sample_count;
-    const size_t query_bytes = count * heads * size * sizeof(float);
-    const size_t sink_bytes = attention->sinks ? heads * sizeof(float) : 0;
-    if (!tq_mirror_check(cache, tq_gpu_stage(mirror->gpu, &launch, TQ_INPUTS, NULL, query_bytes + sink_bytes) &&
-                                    tq_gpu_fit_pinned(mirror->gpu, &mirror->queries, query_bytes + sink_bytes))) {
+    const size_t count = (size_t)(are_kept ? count_tokens(attention) : cache->sample_count);
+    const size_t query_bytes = count * token_bytes(cache, attention);
+    const size_t sink_bytes = sink_bytes_of(attention);
+    if (!fit_queries(cache, attention, count)) {
         return 0;
     }
-    for (size_t i = 0; i < count; i++) {
+    for (int i = 0; i < cache->sample_count; i++) {
         tq_sample *sample = &cache->samples[i];
         tokens[i] = sample->slice * attention->mask->source.tokens + sample->token;
         sample->slice = 0;
-        sample->token = (int32_t)i;
+        sample->token = are_kept ? tokens[i] : i;
     }
-    launch.arguments.list = tq_gpu_send_list(mirror->gpu, tokens, count * sizeof *tokens);
-    tq_gpu_run(mirror->gpu, &launch, TQ_KERNEL_gather, count * heads, 0);
-    tq_gpu_copy(mirror->gpu, (tq_gpu_place){launch.buffers[TQ_BUFFER_OUTPUT], query_bytes}, step->sinks, sink_bytes);
+    const tq_gpu_place gathered = {mirror->gpu->samples.memory, 0};
+    if (!are_kept) {
+        tq_gpu_bind(&launch, TQ_INPUTS, gathered);
+        launch.arguments.list = tq_gpu_send_list(mirror->gpu, tokens, count * sizeof *tokens);
+        tq_gpu_run(mirror->gpu, &launch, TQ_KERNEL_gather, count * heads, 0);
+    }
+    tq_gpu_copy(mirror->gpu, (tq_gpu_place){gathered.memory, query_bytes}, step->sinks, sink_bytes);
     mirror->observed = (tq_attention){
         .queries = (const float *)mirror->queries.data,
         .heads = attention->heads,
@@ -123,8 +147,13 @@ static tq_status queue_step(tq_cache *cache, const tq_direct_step *step, tq_hand
     }
     mirror->has_new_rows = mirror->has_new_rows && !step->claims; // the kernel fills what the claim zeroed
     tq_gpu_launch launch;
-    if (tq_mirror_begin(cache, &launch) && (!step->attention || tq_gpu_plan_attention(cache, step->attention, &launch))) {
+    if (tq_mirror_begin(cache, &launch) &&
+        (!step->attention || tq_gpu_plan_attention(cache, step->attention, &launch))) {
         const bool on_host = step->attention && step->host && tq_gpu_leaves_to_host(cache, step->attention, step->host);
+        // In decode, policy samples every token. Attention then keeps the queries, which saves a copy and a launch.
+        launch.arguments.attention.keeps_queries =
+            step->attention && step->observes && !on_host && step->attention->mask->source.tokens == 1 &&
+            fit_queries(cache, step->attention, (size_t)count_tokens(step->attention));
         // The host waits between the two events, so all copies go before or after them.
         launch.arguments.list = tq_gpu_send_list(gpu, numbers, (size_t)step->count * sizeof *numbers);
         tq_handover_begin(gpu, handover);
@@ -156,7 +185,7 @@ static tq_status queue_step(tq_cache *cache, const tq_direct_step *step, tq_hand
         if (step->count > 0 && !asks_early) {
             ask_for_rows(cache, first_slot, end_slot);
         }
-        tq_gpu_download(gpu, mirror->queries.data, (tq_gpu_place){gpu->staged[TQ_INPUTS].memory, 0}, sample_bytes);
+        tq_gpu_download(gpu, mirror->queries.data, (tq_gpu_place){gpu->samples.memory, 0}, sample_bytes);
         mirror->asked_at = gpu->waits;
     }
     tq_gpu_leave(gpu);

@@ -106,7 +106,8 @@ struct tq_gpu {
     tq_pinned_array outbox;
     size_t outbox_end;
     tq_gpu_array staged[TQ_INPUTS + 1]; // for inputs and an output that callers have in ordinary memory
-    tq_gpu_array unpacked; // heads as f16, for the host's attention
+    tq_gpu_array samples;               // queries on their way to policy
+    tq_gpu_array unpacked;              // heads as f16, for the host's attention
     tq_gpu_mask masks[TQ_GPU_MASKS];
     int masks_sent;
     tq_gpu_list list; // that is being made for an upload

@@ -48,7 +48,8 @@ static tq_unpacked first_pass(const tq_cache *cache, const tq_attention *attenti
     }
     pass.tokens = TQ_MIN(source->tokens, room);
     const size_t key_bytes = (size_t)pass.heads * (size_t)pass.cells * (size_t)layout->keys.size * sizeof(tq_half);
-    return (tq_unpacked){pass, {gpu->unpacked.memory, 0}, {gpu->unpacked.memory, key_bytes}, {gpu->common, TQ_SCRATCH_START}};
+    return (tq_unpacked){
+        pass, {gpu->unpacked.memory, 0}, {gpu->unpacked.memory, key_bytes}, {gpu->common, TQ_SCRATCH_START}};
 }
 
 bool tq_gpu_leaves_to_host(const tq_cache *cache, const tq_attention *attention, const tq_attention_host *host) {

@@ -228,6 +228,12 @@ static inline void run_finish(const call *c) {
     TQ_LOCAL float *tops = x + attention->shares * size;
     TQ_LOCAL float *totals = tops + attention->splits;
     TQ_LOCAL float *share_totals = totals + attention->splits;
+    const uint64_t query = (uint64_t)(s.slice * attention->tokens + token_of(&s, row)) * attention->heads + head;
+    const bool exists = s.first_row + row <= s.last_row;
+    FOR_THREADS(channel, exists && attention->keeps_queries ? s.size : 0) {
+        ((TQ_GLOBAL float *)c->input3)[query * s.size + channel] =
+            query_at(c, s.slice, token_of(&s, row), head)[channel];
+    }
     FOR_THREADS(split, attention->splits) {
         tops[split] = partial_of(c, chunk, split, row)[size];
         totals[split] = partial_of(c, chunk, split, row)[size + 1];
@@ -269,8 +275,7 @@ static inline void run_finish(const call *c) {
     }
     tq_barrier();
     rotate_values(x, 1, 0, rotated_size(c, VALUES), true);
-    const uint64_t query = (uint64_t)(s.slice * attention->tokens + token_of(&s, row)) * attention->heads + head;
-    FOR_THREADS(channel, s.first_row + row <= s.last_row ? size : 0) {
+    FOR_THREADS(channel, exists ? size : 0) {
         ((TQ_GLOBAL float *)c->output)[query * size + channel] = x[channel];
     }
 }

@@ -58,6 +58,12 @@ static inline int listed(const call *c, int index) {
     return ((TQ_GLOBAL const int32_t *)(c->common + c->given.list))[index];
 }
 
+static inline TQ_GLOBAL const float *query_at(const call *c, int slice, int token, int head) {
+    const tq_gpu_attention *attention = &c->given.attention;
+    return (TQ_GLOBAL const float *)c->input0 + slice * attention->slice_stride + token * attention->token_stride +
+           head * attention->head_stride;
+}
+
 static inline tq_side_layout side_of(const call *c, int side) {
     const tq_side_layout keys = c->given.cache.keys;
     const tq_side_layout values = c->given.cache.values;

@@ -9,7 +9,7 @@
 #define TQ_DEFINE_ENTRY(name)                                                                                          \
     TQ_ENTRY tq_kernel_##name(TQ_GLOBAL uint8_t *keys, TQ_GLOBAL uint8_t *values, TQ_GLOBAL uint8_t *tables,           \
                               TQ_GLOBAL uint8_t *common, TQ_GLOBAL uint8_t *input0, TQ_GLOBAL uint8_t *input1,         \
-                              TQ_GLOBAL uint8_t *input2, TQ_GLOBAL uint8_t *input3, TQ_GLOBAL uint8_t *output,                                    \
+                              TQ_GLOBAL uint8_t *input2, TQ_GLOBAL uint8_t *input3, TQ_GLOBAL uint8_t *output,         \
                               tq_gpu_arguments given TQ_LOCAL_PARAMETER) {                                             \
         TQ_LOCAL_DECLARATION                                                                                           \
         const call c = {keys,                                                                                          \
@@ -19,8 +19,8 @@
                         input0 + given.offsets[0],                                                                     \
                         input1 + given.offsets[1],                                                                     \
                         input2 + given.offsets[2],                                                                     \
-                        input3 + given.offsets[3], \
- output + given.offsets[4],                                                                     \
+                        input3 + given.offsets[3],                                                                     \
+                        output + given.offsets[4],                                                                     \
                         (TQ_LOCAL uint32_t *)local_memory,                                                             \
                         given};                                                                                        \
         run_##name(&c);                                                                                                \

@@ -29,9 +29,7 @@ typedef struct __attribute__((aligned(16))) {
 } key_band;
 
 static inline TQ_GLOBAL const float *given_query(const state *s, int row) {
-    const tq_gpu_attention *attention = &s->c->given.attention;
-    return (TQ_GLOBAL const float *)s->c->input0 + s->slice * attention->slice_stride +
-           WORDS(row_tokens)[row] * attention->token_stride + WORDS(row_heads)[row] * attention->head_stride;
+    return query_at(s->c, s->slice, (int)WORDS(row_tokens)[row], (int)WORDS(row_heads)[row]);
 }
 
 static inline TQ_LOCAL float *query_of(const state *s, int row) {

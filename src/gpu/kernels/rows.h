@@ -48,10 +48,8 @@ static inline void run_gather(const call *c) {
     const tq_gpu_attention *attention = &c->given.attention;
     const int size = c->given.cache.shared + c->given.cache.keys.size;
     const int token = listed(c, tq_group_number() / attention->heads);
-    TQ_GLOBAL const float *query = (TQ_GLOBAL const float *)c->input0 +
-                                   token / attention->tokens * attention->slice_stride +
-                                   token % attention->tokens * attention->token_stride +
-                                   tq_group_number() % attention->heads * attention->head_stride;
+    TQ_GLOBAL const float *query =
+        query_at(c, token / attention->tokens, token % attention->tokens, tq_group_number() % attention->heads);
     FOR_THREADS(i, size) {
         ((TQ_GLOBAL float *)c->output)[(uint64_t)tq_group_number() * size + i] = query[i];
     }

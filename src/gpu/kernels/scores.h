@@ -11,7 +11,8 @@ static inline float dot_pairs(uint32_t first, uint32_t second, four_floats query
            query.c * tq_half_to_float((uint16_t)second) + query.d * tq_half_to_float((uint16_t)(second >> 16));
 }
 
-static inline float dot_aligned_halves(TQ_GLOBAL const four_words *stored, int size, TQ_LOCAL const four_floats *query) {
+static inline float dot_aligned_halves(TQ_GLOBAL const four_words *stored, int size,
+                                       TQ_LOCAL const four_floats *query) {
     float sum = 0;
     TQ_UNROLL_4
     for (int band = 0; band < size / TQ_BAND; band++, query += 4) {
@@ -71,7 +72,8 @@ static inline void dot_with_queries(const state *s, int band, uint32_t levels[4]
         const four_words bytes = query_band_of(s, band, row)->bytes;
         const band_terms terms = query_band_of(s, band, row)->terms;
         FOR_EIGHT(i) {
-            const int product = dot_band(levels[0][i], levels[1][i], levels[2][i], levels[3][i], bytes, (int)terms.start);
+            const int product =
+                dot_band(levels[0][i], levels[1][i], levels[2][i], levels[3][i], bytes, (int)terms.start);
             sums[row][i] += fmaf(tq_float_from_bits((uint32_t)product), terms.step, terms.anchor) * scales[i];
         }
     }

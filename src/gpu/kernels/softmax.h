@@ -51,7 +51,8 @@ static inline void round_weights(const state *s, int part, int row, uint32_t see
     float heaviest = 0;
     TQ_UNROLL
     for (int place = 0; place < TQ_PART; place++) {
-        const uint32_t four_codes = *(TQ_GLOBAL const uint32_t *)(tile + token_at(part & 3, 0) + token_at(0, place & ~3));
+        const uint32_t four_codes =
+            *(TQ_GLOBAL const uint32_t *)(tile + token_at(part & 3, 0) + token_at(0, place & ~3));
         const float scale = tq_scale_value((int)(four_codes >> 8 * (place % 4) & 0xFF));
         weights[place] = seen >> place & 1 ? weights[place] * scale : 0;
         terms->total += weights[place] * 0.0F; // a value that is NaN spoils the result, as it would in floats
@@ -65,7 +66,8 @@ static inline void round_weights(const state *s, int part, int row, uint32_t see
         TQ_UNROLL
         for (int byte = 0; byte < 4; byte++) {
             // Both bytes are signed, so the low one is rounded to lie 128 above its value.
-            const uint32_t bits = tq_float_bits(fmaf(weights[bit_of_level(word, byte)], to_steps, INTEGER_ANCHOR + 128));
+            const uint32_t bits =
+                tq_float_bits(fmaf(weights[bit_of_level(word, byte)], to_steps, INTEGER_ANCHOR + 128));
             high[word] |= (bits >> 8 & 0xFF) << 8 * byte;
             low[word] |= (bits & 0xFF) << 8 * byte;
         }
