@@ -136,6 +136,32 @@ static size_t gather_samples(tq_cache *cache, const tq_direct_step *step, int32_
     return query_bytes + sink_bytes;
 }
 
+// The host waits between the two events, so every copy that can goes before the first.
+static void write_and_attend(const tq_cache *cache, const tq_direct_step *step, tq_handover handover,
+                             const int32_t *slots, tq_gpu_launch *launch) {
+    tq_gpu *gpu = cache->mirror->gpu;
+    const tq_attention *attention = step->attention;
+    const bool on_host = attention && step->host && tq_gpu_leaves_to_host(cache, attention, step->host);
+    // In decode, policy samples every token. Attention then keeps the queries, which saves a copy and a launch.
+    if (attention && !on_host && step->observes && attention->mask->source.tokens == 1) {
+        launch->arguments.attention.keeps_queries = fit_queries(cache, attention, (size_t)count_tokens(attention));
+    }
+    launch->arguments.list = tq_gpu_send_list(gpu, slots, (size_t)step->count * sizeof *slots);
+    tq_handover_begin(gpu, handover);
+    write_rows(cache, step, *launch);
+    if (!attention) {
+        return;
+    }
+    tq_gpu_bind(launch, 0, step->queries);
+    tq_gpu_bind(launch, 2, step->sinks);
+    tq_gpu_bind(launch, TQ_INPUTS, step->output);
+    if (on_host) {
+        tq_gpu_attend_on_host(cache, attention, launch, step->host);
+    } else {
+        tq_gpu_attend_bound(cache, attention, launch);
+    }
+}
+
 // `numbers` has room for the step's slots and for its samples.
 static tq_status queue_step(tq_cache *cache, const tq_direct_step *step, tq_handover handover, int32_t *numbers) {
     tq_mirror *mirror = cache->mirror;
@@ -149,25 +175,7 @@ static tq_status queue_step(tq_cache *cache, const tq_direct_step *step, tq_hand
     tq_gpu_launch launch;
     if (tq_mirror_begin(cache, &launch) &&
         (!step->attention || tq_gpu_plan_attention(cache, step->attention, &launch))) {
-        const bool on_host = step->attention && step->host && tq_gpu_leaves_to_host(cache, step->attention, step->host);
-        // In decode, policy samples every token. Attention then keeps the queries, which saves a copy and a launch.
-        launch.arguments.attention.keeps_queries =
-            step->attention && step->observes && !on_host && step->attention->mask->source.tokens == 1 &&
-            fit_queries(cache, step->attention, (size_t)count_tokens(step->attention));
-        // The host waits between the two events, so all copies go before or after them.
-        launch.arguments.list = tq_gpu_send_list(gpu, numbers, (size_t)step->count * sizeof *numbers);
-        tq_handover_begin(gpu, handover);
-        write_rows(cache, step, launch);
-        if (step->attention) {
-            tq_gpu_bind(&launch, 0, step->queries);
-            tq_gpu_bind(&launch, 2, step->sinks);
-            tq_gpu_bind(&launch, TQ_INPUTS, step->output);
-        }
-        if (on_host) {
-            tq_gpu_attend_on_host(cache, step->attention, &launch, step->host);
-        } else if (step->attention) {
-            tq_gpu_attend_bound(cache, step->attention, &launch);
-        }
+        write_and_attend(cache, step, handover, numbers, &launch);
         // Cells of scattered frames come back into the window, which must be whole by then.
         const bool asks_early = step->count > 0 && tq_frames_are_short(cache);
         if (asks_early) {

@@ -2,6 +2,13 @@
 
 #include "plugin/host.h"
 
+static void narrow(host_tensor *tensor, int dimension, int64_t first, int64_t count) {
+    if (tensor) {
+        tensor->data = (uint8_t *)tensor->data + (size_t)first * tensor->nb[dimension];
+        tensor->ne[dimension] = count;
+    }
+}
+
 // A tensor of its own over the memory of one slice of a source, or NULL if the node has no such source.
 static host_tensor *take_slice(stock_attention *part, const host_tensor *whole, int source, int dimension, int slice) {
     const host_tensor *given = whole->src[source];
@@ -12,16 +19,8 @@ static host_tensor *take_slice(stock_attention *part, const host_tensor *whole, 
     *own = (host_tensor){.type = given->type, .buffer = root_of(given)->buffer, .data = given->data};
     memcpy(own->ne, given->ne, sizeof own->ne);
     memcpy(own->nb, given->nb, sizeof own->nb);
-    own->data = (uint8_t *)own->data + (size_t)(slice % own->ne[dimension]) * own->nb[dimension];
-    own->ne[dimension] = 1;
+    narrow(own, dimension, own->ne[dimension] > 1 ? slice : 0, 1); // one mask may serve all slices
     return own;
-}
-
-static void narrow(host_tensor *tensor, int dimension, int64_t first, int64_t count) {
-    if (tensor) {
-        tensor->data = (uint8_t *)tensor->data + (size_t)first * tensor->nb[dimension];
-        tensor->ne[dimension] = count;
-    }
 }
 
 static host_tensor dense_at(tq_gpu_place place, host_buffer *buffer, int type, int64_t channels, int64_t rows,

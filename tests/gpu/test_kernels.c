@@ -168,7 +168,8 @@ static void a_batch_larger_than_the_scratch_is_taken_in_parts(void **state) {
 static void a_host_is_given_a_large_batch_by_heads_and_by_tokens(void **state) {
     (void)state;
     enum { GQA = 32, VALUE_SIZE = 256, PROBED = TQ_GPU_SCRATCH_BYTES / sizeof(float) / GQA / VALUE_SIZE + 3 };
-    rig *host = rig_create((rig_options){.config = {TQ_TURBO3, TQ_TURBO3, 128, 2, 16, VALUE_SIZE}, .gqa = GQA});
+    rig *host =
+        rig_create((rig_options){.config = {TQ_TURBO3, TQ_TURBO3, 128, 2, 16, .value_size = VALUE_SIZE}, .gqa = GQA});
     rig_step(host, 1, 8);
     rig_probe(host, 0, PROBED);
     compare_unpacked(host);
@@ -178,7 +179,7 @@ static void a_host_is_given_a_large_batch_by_heads_and_by_tokens(void **state) {
 // Two sequences with bases of their own share every tile, and a round has more frames than one pass can take.
 static void a_round_with_many_frames_and_bases_agrees_with_the_reference(void **state) {
     (void)state;
-    rig *host = rig_create((rig_options){.config = {TQ_TURBO3, TQ_TURBO3, 1024, 1}});
+    rig *host = rig_create((rig_options){.config = {TQ_TURBO3, TQ_TURBO3, .heads = 1}});
     const int compute_units = gpu->compute_units;
     host->style[1] = 1;
     host->cache->layout.window = host->cache->layout.frame_length = TQ_SEAL_BATCH;
@@ -195,7 +196,7 @@ static void a_round_with_many_frames_and_bases_agrees_with_the_reference(void **
 
 static void another_sequences_window_changes_no_bit(void **state) {
     (void)state;
-    rig *host = rig_create((rig_options){.config = {TQ_TURBO3, TQ_TURBO3}});
+    rig *host = rig_create((rig_options){.config = {TQ_TURBO3, .value_type = TQ_TURBO3}});
     rig_fill(host, 1, 400, 100);
     rig_probe(host, 0, 1);
     float *alone = rig_copy_output(host);
