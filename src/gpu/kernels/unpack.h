@@ -298,14 +298,16 @@ static inline TQ_GLOBAL const uint32_t *value_plane_of(const call *c, TQ_GLOBAL 
 // The channels from 4 * quad on, of the tokens of a part.
 static inline void load_value_codes(const call *c, TQ_GLOBAL const uint8_t *tile, int part, int quad, int width,
                                     codes channels[4]) {
-    const four_words none = {0, 0, 0, 0};
-    const four_words before =
-        quad > 0 ? ((TQ_GLOBAL const four_words *)value_plane_of(c, tile, 0, part))[quad - 1] : none;
+    four_words before = {0, 0, 0, 0};
+    if (quad > 0) {
+        before = ((TQ_GLOBAL const four_words *)value_plane_of(c, tile, 0, part))[quad - 1];
+    }
     TQ_UNROLL
     for (int bit = 0; bit < TQ_MAX_WIDTH; bit++) {
-        const bool exists = bit == 0 || (bit < MOST_VALUE_WIDTH && bit < width);
-        const four_words plane =
-            exists ? ((TQ_GLOBAL const four_words *)value_plane_of(c, tile, bit, part))[quad] : none;
+        four_words plane = {0, 0, 0, 0};
+        if (bit == 0 || (bit < MOST_VALUE_WIDTH && bit < width)) {
+            plane = ((TQ_GLOBAL const four_words *)value_plane_of(c, tile, bit, part))[quad];
+        }
         TQ_UNROLL
         for (int i = 0; i < 4; i++) {
             channels[i].planes[bit] = word_of(plane, i);
