@@ -188,17 +188,15 @@ static inline void unpack_codes(level_tables tables, int width, const codes *giv
         unpack_codes(tables, known_width, &given[i], any_order, levels[i]);                                            \
     }
 
-// The usual widths get code of their own, which has no branch.
+// Each width that values can have gets code of its own, which has no branch.
 static inline void unpack_four(level_tables tables, int width, const codes given[4], bool any_order,
                                uint32_t levels[4][8]) {
     if (width <= 2) {
         UNPACK_FOUR(2)
     } else if (width == 3) {
         UNPACK_FOUR(3)
-    } else if (width == 4) {
-        UNPACK_FOUR(4)
     } else {
-        UNPACK_FOUR(TQ_MAX(width, 5))
+        UNPACK_FOUR(4)
     }
 }
 
@@ -224,6 +222,22 @@ static inline codes load_key_codes(TQ_GLOBAL const uint32_t *plane, int width, i
     return quad;
 }
 
+static inline void unpack_key_planes(const call *c, TQ_GLOBAL const uint32_t *plane, int width, int width_before,
+                                     int first, uint32_t levels[4][8]) {
+    const level_tables tables = tables_of(c, width);
+    codes quads[4];
+    uint32_t before = width_before > 0 ? *(plane - width_before * TQ_PLANE_WORDS) >> first : 0;
+    TQ_UNROLL
+    for (int i = 0; i < 4; i++) {
+        quads[i] = load_key_codes(plane + i * width * TQ_PLANE_WORDS, width, first, before);
+        before = quads[i].planes[0];
+    }
+    TQ_UNROLL
+    for (int i = 0; i < 4; i++) {
+        unpack_codes(tables, width, &quads[i], false, levels[i]);
+    }
+}
+
 // A band of those tokens, by quad of channels and by token. `width_before` is 0 for the first band. The levels hold
 // TQ_LEVEL_ZERO unless they are plain bytes.
 static inline void unpack_key_band(const call *c, TQ_GLOBAL const uint32_t *plane, int width, int width_before,
@@ -235,14 +249,20 @@ static inline void unpack_key_band(const call *c, TQ_GLOBAL const uint32_t *plan
         }
         return;
     }
-    codes quads[4];
-    uint32_t before = width_before > 0 ? *(plane - width_before * TQ_PLANE_WORDS) >> first : 0;
-    TQ_UNROLL
-    for (int i = 0; i < 4; i++) {
-        quads[i] = load_key_codes(plane + i * width * TQ_PLANE_WORDS, width, first, before);
-        before = quads[i].planes[0];
+    // Each width gets code of its own, with its loads at constant offsets.
+    if (width == 1) {
+        unpack_key_planes(c, plane, 1, width_before, first, levels);
+    } else if (width == 2) {
+        unpack_key_planes(c, plane, 2, width_before, first, levels);
+    } else if (width == 3) {
+        unpack_key_planes(c, plane, 3, width_before, first, levels);
+    } else if (width == 4) {
+        unpack_key_planes(c, plane, 4, width_before, first, levels);
+    } else if (width == 5) {
+        unpack_key_planes(c, plane, 5, width_before, first, levels);
+    } else {
+        unpack_key_planes(c, plane, TQ_MAX_WIDTH, width_before, first, levels);
     }
-    unpack_four(tables_of(c, width), width, quads, false, levels);
 }
 
 // In words, from the start of a key tile.
