@@ -4,13 +4,12 @@
 #include "gpu/masks.h"
 #include "gpu/mirror.h"
 
-#include <stdlib.h>
-#define TUNE(name, usual) (getenv("TUNE_" name) ? atoi(getenv("TUNE_" name)) : usual)
-
 enum {
     FEWEST_ROWS = 4,
     MOST_SHARES = 8,
     MOST_SPLITS = 128, // of the window, and of the tiles
+    FEW_GROUPS = 2,    // for each compute unit
+    MANY_GROUPS = 8,
 };
 
 static size_t local_words(const tq_gpu_cache *cache, const tq_gpu_attention *plan) {
@@ -58,13 +57,12 @@ static int split_length(int count, int chunks, int groups) {
 // enough groups that the last to finish leave little of the GPU idle.
 static void plan_splits(const tq_gpu *gpu, int chunks, int slots, tq_gpu_attention *plan) {
     const int round_tiles = plan->round_parts / TQ_PARTS;
-    plan->split_slots =
-        TQ_PART * split_length(TQ_CEIL_DIV(slots, TQ_PART), chunks, TUNE("WINDOW", 2) * gpu->compute_units);
+    plan->split_slots = TQ_PART * split_length(TQ_CEIL_DIV(slots, TQ_PART), chunks, FEW_GROUPS * gpu->compute_units);
     plan->window_splits = TQ_CEIL_DIV(slots, plan->split_slots);
-    plan->split_tiles = split_length(plan->mask_tiles, chunks, TUNE("THIN", 2) * gpu->compute_units);
+    plan->split_tiles = split_length(plan->mask_tiles, chunks, FEW_GROUPS * gpu->compute_units);
     if (plan->split_tiles > round_tiles) {
         const int rounds = TQ_CEIL_DIV(plan->mask_tiles, round_tiles);
-        plan->split_tiles = round_tiles * split_length(rounds, chunks, TUNE("DEEP", 8) * gpu->compute_units);
+        plan->split_tiles = round_tiles * split_length(rounds, chunks, MANY_GROUPS * gpu->compute_units);
     }
     plan->splits = plan->window_splits + TQ_CEIL_DIV(plan->mask_tiles, plan->split_tiles);
 }

@@ -3,9 +3,6 @@
 #include "cache/mask.h"
 #include "gpu/mirror.h"
 
-#include <stdlib.h>
-#define TUNE(name, usual) (getenv("TUNE_" name) ? atoi(getenv("TUNE_" name)) : usual)
-
 enum {
     FEWEST_ROWS = 64,       // queries of one cache head; our own kernel serves fewer sooner than they are unpacked
     USUAL_BYTES = 32 << 20, // for several heads at once; one head of a long context takes more
@@ -18,7 +15,7 @@ static size_t head_bytes(const tq_layout *layout, int cells) {
 // Under MLA the host would need the values twice, rotated and not.
 size_t tq_unpacked_bytes(const tq_layout *layout) {
     const size_t one = head_bytes(layout, layout->tiles * TQ_TILE);
-    return layout->shared ? 0 : TQ_MAX(one, TQ_MIN(one * (size_t)layout->heads, (size_t)TUNE("BYTES", USUAL_BYTES)));
+    return layout->shared ? 0 : TQ_MAX(one, TQ_MIN(one * (size_t)layout->heads, (size_t)USUAL_BYTES));
 }
 
 static int output_floats(const tq_cache *cache, const tq_attention *attention) {
@@ -68,7 +65,7 @@ bool tq_gpu_leaves_to_host(const tq_cache *cache, const tq_attention *attention,
     }
     const int rows = attention->mask->source.tokens * (attention->heads / cache->layout.heads);
     const tq_unpacked first = first_pass(cache, attention, 0);
-    return rows >= TUNE("ROWS", FEWEST_ROWS) && first.pass.cells > 0 && host->accepts(host->context, &first);
+    return rows >= FEWEST_ROWS && first.pass.cells > 0 && host->accepts(host->context, &first);
 }
 
 void tq_gpu_attend_on_host(const tq_cache *cache, const tq_attention *attention, tq_gpu_launch *launch,
