@@ -207,8 +207,7 @@ tq_status tq_direct_run(tq_cache *cache, const tq_direct_step *step, tq_handover
     } else if (status == TQ_OK && cache->mirror->observed.heads > 0) {
         status = tq_settle(cache, false);
     }
-    const tq_mask_source *source = status == TQ_OK && step->attention ? &step->attention->mask->source : NULL;
-    const int samples = source ? 2 * source->slices * source->tokens : 0;
+    const int samples = status == TQ_OK && step->attention ? 2 * count_tokens(step->attention) : 0;
     int32_t *numbers = status == TQ_OK ? malloc((size_t)(1 + TQ_MAX(step->count, samples)) * sizeof *numbers) : NULL;
     if (status == TQ_OK) {
         status = numbers ? queue_step(cache, step, handover, numbers) : TQ_ERROR_MEMORY;
