@@ -16,9 +16,8 @@ static size_t local_words(const tq_gpu_cache *cache, const tq_gpu_attention *pla
     return (size_t)tq_gpu_locals_for(plan->chunk_rows, plan->round_parts, plan->shares, cache).end;
 }
 
-// Sets the size of a group's work: as many rows as are wanted and fit, and then the longest rounds.
-static bool fit_group(const tq_gpu *gpu, const tq_gpu_cache *cache, int wanted_rows, tq_gpu_attention *plan) {
-    plan->shares = TQ_CLAMP(gpu->group_size / (cache->values.size / 4), 1, MOST_SHARES);
+// As many rows as are wanted and fit, and then the longest rounds.
+static bool fit_rounds(const tq_gpu *gpu, const tq_gpu_cache *cache, int wanted_rows, tq_gpu_attention *plan) {
     for (plan->chunk_rows = wanted_rows > FEWEST_ROWS ? TQ_MOST_GROUP_ROWS : FEWEST_ROWS;
          plan->chunk_rows >= FEWEST_ROWS; plan->chunk_rows /= 2) {
         // Short rounds leave most threads without keys, which costs more than the extra rows save.
@@ -30,6 +29,17 @@ static bool fit_group(const tq_gpu *gpu, const tq_gpu_cache *cache, int wanted_r
         }
     }
     return false;
+}
+
+// Sets the size of a group's work. Every thread gets a share of the values, unless their sums would not fit.
+static bool fit_group(const tq_gpu *gpu, const tq_gpu_cache *cache, int wanted_rows, tq_gpu_attention *plan) {
+    plan->shares = TQ_CLAMP(gpu->group_size / (cache->values.size / 4), 1, MOST_SHARES);
+    while (!fit_rounds(gpu, cache, wanted_rows, plan)) {
+        if (--plan->shares == 0) {
+            return false;
+        }
+    }
+    return true;
 }
 
 bool tq_gpu_can_attend(const tq_gpu *gpu, const tq_gpu_cache *cache) {
