@@ -88,8 +88,13 @@ def print_decode_costs(cubin: Path) -> None:
     print("attend4 on sm_89, instructions for each value in its streaming loops:")
     at_3_bits = []
     for side, (dots, permutes) in STREAMS.items():
-        # MLA has a longer loop with as many dot products as that of keys.
-        loop = min((loop for loop in loops if sum("IDP" in line for line, _ in loop) == dots), key=len)
+        # MLA has a loop with as many dot products as that of keys, but it makes the wide loads of value planes.
+        (loop,) = (
+            loop
+            for loop in loops
+            if sum("IDP" in line for line, _ in loop) == dots
+            and any("LDG.E.128" in line for line, _ in loop) == (side == "values")
+        )
         costs = {width: shortest_pass(loop, "PRMT", least) / VALUES_PER_TURN for width, least in permutes.items()}
         print(f"    {side}: " + ", ".join(f"{cost:.1f} at {width} bits" for width, cost in costs.items()))
         at_3_bits.append(costs[3])
