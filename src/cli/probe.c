@@ -97,15 +97,16 @@ static const char *test_once(const char *program, const char *version) {
                            hash_of(absolute_path(program)) + (library ? file_stamp(library) : 0);
     const char *path = cache_path(format("hosts/%016llx", (unsigned long long)stamp));
     const gguf_span kept = try_map_file(path);
-    if (kept.data) {
-        return kept.size ? format("%.*s", (int)kept.size, (const char *)kept.data) : NULL;
+    if (kept.data && kept.size == 0) {
+        return NULL;
     }
+    // Only a pass is kept. A test may also fail because it was killed or had no memory, and it is quick to repeat.
     const char *fault = run_self_test(program);
     if (!fault) {
         note("ggml %s is newer than this turboquant, and has passed its self-test", version);
+        make_folders(folder_of(path));
+        write_file(path, "", 0, false);
     }
-    make_folders(folder_of(path));
-    write_file(path, fault ? fault : "", fault ? strlen(fault) : 0, false);
     return fault;
 }
 
