@@ -10,7 +10,7 @@ build = cmake -S . -B $(1) $(2) >/dev/null && cmake --build $(1) --parallel $(JO
 # $(call get_model,NAME,FILE,OPTIONS)
 get_model = test -f "$(CACHE)/models/$(2)" || "$(PYTHON)" tools/get_model.py $(1) "$(HOST)/source" "$(CACHE)/models/$(2)" $(3)
 
-.PHONY: all host python model demo packages gpu-check gpu-check-programs soak fuzz clean
+.PHONY: all host python model demo packages gpu-check gpu-check-programs soak random fuzz clean
 .PHONY: test test-build test-library test-sanitizers test-host test-gpu test-arm test-windows test-system
 .NOTPARALLEL:
 
@@ -62,7 +62,7 @@ test-library: test-build
 test-sanitizers:
 	@sh tools/need.sh cc cmake cmocka
 	@$(call build,build/asan,-DTQ_TESTS=ON -DTQ_SANITIZE="address;undefined")
-	ctest --test-dir build/asan --output-on-failure --no-tests=error --parallel $(JOBS) -E "hip|kernels_on"
+	TEST_OPERATIONS=150 ctest --test-dir build/asan --output-on-failure --no-tests=error --parallel $(JOBS) -E "hip|_on_double"
 	@$(call build,build/tsan,-DTQ_TESTS=ON -DTQ_SANITIZE=thread) --target test_threads
 	ctest --test-dir build/tsan --output-on-failure --no-tests=error -R threads
 
@@ -98,6 +98,9 @@ test-system: test-build model packages
 
 soak: test-build model
 	SOAK_SECONDS=600 "$(PYTHON)" -m pytest -s tests/host/test_soak.py
+
+random: test-build
+	TEST_SEEDS=24 TEST_OPERATIONS=1500 build/bin/test_random
 
 # Needs clang and its sanitizer runtime. The seed is a small model that the tests' own code writes.
 FUZZ_SECONDS = 600

@@ -26,6 +26,7 @@ extern "C" {
 #define TQ_MAX_HEADS 1024      // of keys, and of queries
 #define TQ_MAX_CELLS (1 << 24) // in one cache
 #define TQ_MAX_BATCH 32768     // cells claimed between two seals
+#define TQ_USUAL_SEQUENCES 4   // as llama-server has by default
 
 typedef enum {
     TQ_OK,
@@ -34,7 +35,7 @@ typedef enum {
     TQ_ERROR_LIMIT,
     TQ_ERROR_MEMORY,
     TQ_ERROR_ENGINE,
-    TQ_ERROR_DEVICE, // a GPU failed, and its caches are lost
+    TQ_ERROR_DEVICE, // a GPU failed, and its caches are lost; after any other error a cache goes on working
 } tq_status;
 
 typedef enum { TQ_TURBO2, TQ_TURBO2_5, TQ_TURBO3, TQ_TURBO3_5, TQ_TURBO4, TQ_Q8_0, TQ_F16, TQ_TYPE_COUNT } tq_type;
@@ -86,11 +87,18 @@ typedef struct {
 
 typedef struct tq_cache tq_cache;
 
-// Every byte that the cache holds when one sequence fills it.
+// A cache has a fixed budget, with a window of precise tokens for each of `sequences`. Any number of sequences may use
+// it; more than that share those windows. Memory is committed as cells are written, and a cell that was never written
+// holds zeros.
+TQ_API tq_status tq_cache_create_for(const tq_config *config, int sequences, tq_cache **cache);
+
+// That budget: the most that the cache holds between steps. A step also holds its batch as it came.
+TQ_API tq_status tq_cache_size_for(const tq_config *config, int sequences, size_t *bytes);
+
+// The same for TQ_USUAL_SEQUENCES, and the size for one sequence.
+TQ_API tq_status tq_cache_create(const tq_config *config, tq_cache **cache);
 TQ_API tq_status tq_cache_size(const tq_config *config, size_t *bytes);
 
-// Memory is committed as cells are written. A cell that was never written holds zeros.
-TQ_API tq_status tq_cache_create(const tq_config *config, tq_cache **cache);
 TQ_API void tq_cache_destroy(tq_cache *cache);
 TQ_API void tq_cache_clear(tq_cache *cache);
 
@@ -111,7 +119,8 @@ typedef struct {
 TQ_API tq_status tq_cache_shift(tq_cache *cache, const int32_t *moves, const tq_positions *positions);
 
 // Rows as plain f16, each holding every head. Their lowest mantissa bits let tq_cache_import find the same codes again,
-// in any cells. Import the keys of a range before its values.
+// in any cells of any cache of the same shape and types. The rows of a sequence may come in any number of calls, in
+// the order of their cells and with no step in between. Import the keys of a range before its values.
 TQ_API tq_status tq_cache_export(tq_cache *cache, tq_side side, int32_t first_cell, int count, tq_half *rows);
 TQ_API tq_status tq_cache_import(tq_cache *cache, tq_side side, int32_t first_cell, int count, const tq_half *rows);
 

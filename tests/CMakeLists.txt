@@ -1,18 +1,19 @@
 find_library(cmocka cmocka REQUIRED)
 find_path(cmocka_headers cmocka.h REQUIRED)
 
-add_library(rig STATIC library/rig.c library/rig_inside.c)
+add_library(rig STATIC library/rig.c library/rig_inside.c library/rig_state.c)
 target_include_directories(rig PUBLIC library)
 target_include_directories(rig SYSTEM PUBLIC ${cmocka_headers})
 target_link_libraries(rig PUBLIC ${cmocka} ${system_libraries})
 
-foreach(name codec engines quantizer sequences threads weights)
+foreach(name codec engines quantizer random restores sequences threads weights)
     add_executable(test_${name} library/test_${name}.c)
     target_link_libraries(test_${name} PRIVATE rig internal)
     add_test(NAME ${name} COMMAND test_${name})
 endforeach()
 
 target_sources(test_engines PRIVATE library/shapes.c)
+target_compile_definitions(test_restores PRIVATE TEST_FOLDER="${CMAKE_CURRENT_SOURCE_DIR}/library")
 
 if(TQ_HOST)
     add_library(host_ggml INTERFACE)

@@ -69,7 +69,7 @@ _OUT = POINTER(c_void_p)
 _RETURNING_STATUS: dict[str, tuple[Any, ...]] = {
     "type_parse": (c_char_p, POINTER(c_int)),
     "cache_size": (POINTER(Config), POINTER(c_size_t)),
-    "cache_create": (POINTER(Config), _OUT),
+    "cache_create_for": (POINTER(Config), c_int, _OUT),
     "cache_claim": (c_void_p, c_void_p, c_int),
     "cache_write": (c_void_p, c_int, c_int, c_void_p),
     "cache_export": (c_void_p, c_int, c_int, c_int, c_void_p),
@@ -106,10 +106,10 @@ for _name, (_result, *_arguments) in {**{k: (c_int, *v) for k, v in _RETURNING_S
 class Handle:
     """One of the library's objects, which lives as long as this does."""
 
-    def __init__(self, kind: str, *arguments: object) -> None:
+    def __init__(self, kind: str, *arguments: object, maker: str = "create") -> None:
         self._as_parameter_ = c_void_p()
         self._destroy = getattr(library, f"tq_{kind}_destroy")
-        getattr(library, f"tq_{kind}_create")(*arguments, self._as_parameter_)
+        getattr(library, f"tq_{kind}_{maker}")(*arguments, self._as_parameter_)
 
     def __del__(self) -> None:
         self._destroy(self)

@@ -55,7 +55,7 @@ class Cache:
         )
         if problem := library.tq_engine_problem(self._config.engine):
             raise Error(f"{engine}: {problem.decode(errors='replace')}")
-        self._cache = Handle("cache", self._config)
+        self._cache = Handle("cache", self._config, 1, maker="create_for")
         self._mask = Handle("mask")
         self._workspace = Handle("workspace", whole_number("threads", threads, 1, 1024))
         self._workers = [Worker(self._workspace._as_parameter_, index, threads) for index in range(threads)]
@@ -99,7 +99,7 @@ class Cache:
             self._length = whole_number("length", length, 0, self._length)
 
     def save(self) -> tuple[NDArray[np.float16], NDArray[np.float16]]:
-        """The keys and values as f16. Loading them into this cache again adds no error."""
+        """The keys and values as f16. Loading them into a cache of this shape and these types adds no error."""
         with self._lock:
             shape = (self._length, self._config.heads)
             keys = np.empty((*shape, self._config.key_size), np.float16)

@@ -34,6 +34,7 @@ def _load_plugin() -> int | None:
     (plugin,) = (file for file in files if file.name.startswith("libturboquant-plugin."))
     names = [_type_name(number) for number in range(TYPE_COUNT)]
     os.environ["TURBOQUANT_DEVICES"] = ",".join(f"{keys}-{values}" for keys in names for values in names)
+    os.environ.setdefault("TURBOQUANT_SEQUENCES", "1")
     # The plug-in finds ggml among the process's global symbols, and llama_cpp keeps them local.
     ctypes.CDLL(llama_cpp.llama_cpp._lib._name, ctypes.RTLD_GLOBAL)
     llama_cpp.llama_backend_init()

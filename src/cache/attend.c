@@ -16,9 +16,10 @@ tq_status tq_attention_check(const tq_cache *cache, const tq_attention *attentio
     return attention->heads > TQ_MAX_HEADS ? TQ_ERROR_LIMIT : TQ_OK;
 }
 
-// The window counts as the first tiles of a context, at this many times the cost per cell.
-static int window_cost_in_tiles(const tq_cache *cache) {
-    return 3 * TQ_CEIL_DIV(TQ_MIN(cache->slot_count, cache->layout.window), TQ_TILE);
+// The window counts as the first tiles of a context, at this many times the cost per cell. The count of slots has no
+// say, since it depends on earlier requests and the cuts decide how sums are rounded.
+static int window_cost_in_tiles(const tq_cache *cache, tq_mask_span span) {
+    return 3 * TQ_CEIL_DIV(TQ_MIN(span.columns, cache->layout.window), TQ_TILE);
 }
 
 static int common_divisor(int a, int b) {
@@ -64,7 +65,7 @@ tq_task tq_attend_task(const tq_cache *cache, const tq_attention *attention, tq_
     };
     task.rows = TQ_MIN(plan.chunk_rows, attention->mask->source.tokens * tq_task_group(&task) - task.first_row);
     const tq_mask_span span = attention->mask->spans[task.slice];
-    const int window = window_cost_in_tiles(cache);
+    const int window = window_cost_in_tiles(cache, span);
     const int64_t cost = span.end_tile - span.first_tile + window;
     task.first_tile = span.first_tile + (int)TQ_MAX(0, cost * split / plan.splits - window);
     task.end_tile = span.first_tile + (int)TQ_MAX(0, cost * (split + 1) / plan.splits - window);
@@ -126,7 +127,7 @@ tq_status tq_attend(const tq_cache *cache, const tq_attention *attention, tq_wor
     const tq_attend_plan plan = tq_attend_plan_for(cache, attention, worker.count);
     const int value_size = cache->layout.values.size;
     const size_t stride = TQ_SOFTMAX_FLOATS(plan.chunk_rows, value_size);
-    uint8_t *scratch = workspace->scratch + (size_t)worker.index * TQ_WORKER_BYTES;
+    uint8_t *scratch = tq_worker_scratch(worker);
 
     for (int index = tq_next_item(worker); index < plan.groups * plan.splits; index = tq_next_item(worker)) {
         const tq_task task = tq_attend_task(cache, attention, plan, index);

@@ -1,15 +1,13 @@
 // A cache's life, and the way new rows enter it.
-#include "cache/frames.h"
+#include "cache/import.h"
 #include "cache/lineage.h"
 #include "cache/mirror.h"
 #include "cache/rows.h"
 #include "cache/window.h"
 #include "system/runtime.h"
 
+#include <limits.h>
 #include <stdlib.h>
-
-// The pool of frames holds this many times the usual count: room for scattered cells, and for exported rows to return.
-enum { FRAME_POOL_FACTOR = 8, LEAST_FRAMES = 128 };
 
 typedef struct {
     void **start;
@@ -17,40 +15,57 @@ typedef struct {
     bool fills; // a full cache uses all of it
 } region;
 
-enum { REGIONS = 14 };
+enum { REGIONS = 17, LARGEST_PAGE = 1 << 16 };
+
+static size_t scratch_bytes(const tq_cache *cache) {
+    const size_t bytes = sizeof *cache->scratch + tq_row_length(cache, TQ_KEYS) * sizeof(tq_half);
+    return TQ_CEIL_DIV(bytes, LARGEST_PAGE) * LARGEST_PAGE;
+}
+
+void tq_scratch_discard(const tq_cache *cache) {
+    tq_pages_discard(cache->scratch, scratch_bytes(cache));
+}
 
 static void list_regions(tq_cache *cache, region regions[REGIONS]) {
     const tq_layout *layout = &cache->layout;
     const size_t tiles = cache->engine->mirror ? 0 : (size_t)layout->heads * (size_t)layout->tiles;
-    const size_t slots = (size_t)tq_window_capacity(cache);
-    const size_t frames = (size_t)cache->frame_capacity;
-    const size_t bases = (size_t)tq_basis_capacity(cache);
+    const size_t slots = (size_t)layout->slot_capacity;
+    const size_t lineages = 2 * slots + 1; // those that a claim has emptied stay until their step is observed
+    const size_t frames = 1 + (size_t)layout->frames;
+    const size_t bases = (size_t)layout->bases;
     const region list[REGIONS] = {
         {(void **)&cache->tiles[TQ_KEYS], tiles * layout->keys.tile_bytes, true},
         {(void **)&cache->tiles[TQ_VALUES], tiles * layout->values.tile_bytes, true},
-        {(void **)&cache->tags, (size_t)layout->tiles * TQ_TILE * sizeof(tq_tag), true},
+        {&cache->tags, (size_t)layout->tiles * TQ_TILE * (size_t)layout->tag_bytes, true},
         {(void **)&cache->slots, slots * sizeof(tq_slot), false},
         {(void **)&cache->slot_rows, slots * layout->slot_bytes, false},
-        {(void **)&cache->passing_rows, 2 * layout->slot_bytes, false},
-        {(void **)&cache->lineages, TQ_MAX_LINEAGES * sizeof(tq_lineage), false},
-        {(void **)&cache->statistics, TQ_MAX_LINEAGES * tq_lineage_bytes(layout), false},
+        {(void **)&cache->due, slots * sizeof *cache->due, false},
+        {(void **)&cache->lineages, lineages * sizeof(tq_lineage), false},
+        {(void **)&cache->statistics, (size_t)layout->statistics * tq_statistics_bytes(layout), false},
+        {(void **)&cache->owners, (size_t)layout->statistics * sizeof *cache->owners, false},
+        {(void **)&cache->fitted, tq_statistics_bytes(layout), false},
         {(void **)&cache->samples, TQ_MAX_SAMPLES * sizeof(tq_sample), false},
-        {(void **)&cache->means, tq_lineage_bytes(layout) / 2, false},
+        {(void **)&cache->ranking, TQ_MAX(lineages, frames + bases) * sizeof(tq_ranked), false},
         {(void **)&cache->frames, frames * sizeof(tq_frame), false},
         {(void **)&cache->frame_data, frames * layout->frame_bytes, false},
         {(void **)&cache->bases, bases * sizeof(tq_basis_use), false},
         {(void **)&cache->basis_data, bases * layout->basis_bytes, false},
+        {(void **)&cache->scratch, scratch_bytes(cache), false},
     };
     memcpy(regions, list, sizeof list);
 }
 
 tq_status tq_cache_create(const tq_config *config, tq_cache **cache) {
-    return config ? tq_cache_create_on(tq_engine_find(config->engine), config, cache) : TQ_ERROR_ARGUMENT;
+    return tq_cache_create_for(config, TQ_USUAL_SEQUENCES, cache);
 }
 
-tq_status tq_cache_create_on(const tq_engine *engine, const tq_config *config, tq_cache **cache) {
+tq_status tq_cache_create_for(const tq_config *config, int sequences, tq_cache **cache) {
+    return config ? tq_cache_create_on(tq_engine_find(config->engine), config, sequences, cache) : TQ_ERROR_ARGUMENT;
+}
+
+tq_status tq_cache_create_on(const tq_engine *engine, const tq_config *config, int sequences, tq_cache **cache) {
     tq_layout layout;
-    tq_status status = cache ? tq_layout_plan(config, &layout) : TQ_ERROR_ARGUMENT;
+    tq_status status = cache ? tq_layout_plan(config, sequences, &layout) : TQ_ERROR_ARGUMENT;
     if (status != TQ_OK) {
         return status;
     }
@@ -64,10 +79,10 @@ tq_status tq_cache_create_on(const tq_engine *engine, const tq_config *config, t
         .dense_values = config->dense_values,
         .oldest = TQ_NONE,
         .newest = TQ_NONE,
-        .frame_capacity = TQ_CLAMP(FRAME_POOL_FACTOR * layout.frames, LEAST_FRAMES, TQ_TAG_SLOT),
         .frame_end = 1,
         .frame_search = 1,
-        .import_lineage = TQ_NONE,
+        .export_end = INT_MAX,
+        .import.lineage = TQ_NONE,
     };
     region regions[REGIONS];
     list_regions(made, regions);
@@ -91,6 +106,7 @@ void tq_cache_destroy(tq_cache *cache) {
     if (cache->mirror) {
         cache->engine->mirror->destroy(cache);
     }
+    tq_import_end(cache);
     region regions[REGIONS];
     list_regions(cache, regions);
     for (int i = 0; i < REGIONS; i++) {
@@ -107,13 +123,16 @@ void tq_cache_clear(tq_cache *cache) {
     if (cache->mirror) {
         cache->engine->mirror->clear(cache);
     }
+    tq_import_end(cache);
+    tq_window_cancel_seal(cache);
     for (int cell = cache->layout.cells - 1; cell >= 0; cell--) {
-        if (cache->tags[cell] != TQ_TAG_EMPTY) {
+        if (tq_tag_of(cache, cell) != TQ_TAG_EMPTY) {
             tq_cell_retag(cache, cell, TQ_TAG_EMPTY);
         }
     }
+    cache->running = 0;
     tq_window_trim(cache);
-    tq_lineages_clear(cache);
+    tq_lineages_count(cache);
     region regions[REGIONS];
     list_regions(cache, regions);
     for (int i = 0; i < REGIONS; i++) {
@@ -136,36 +155,39 @@ tq_status tq_cache_claim(tq_cache *cache, const int32_t *cells, int count) {
     if (count > TQ_MAX_BATCH) {
         return TQ_ERROR_LIMIT;
     }
-    if (tq_settle(cache, false) != TQ_OK) {
-        return tq_mirror_status(cache);
+    tq_status status = tq_settle(cache);
+    if (status != TQ_OK) {
+        return status;
     }
     int new_slots = 0;
     for (int i = 0; i < count; i++) {
         if (cells[i] < 0 || cells[i] >= cache->layout.cells) {
             return TQ_ERROR_ARGUMENT;
         }
-        new_slots += !tq_tag_is_slot(cache->tags[cells[i]]);
+        new_slots += tq_slot_of(cache, cells[i]) == TQ_NONE;
     }
-    if (!tq_window_has_room(cache, new_slots)) {
-        return TQ_ERROR_LIMIT;
-    }
+    tq_import_end(cache);
     tq_window_cancel_seal(cache);
+    status = tq_window_reserve(cache, new_slots);
+    if (status != TQ_OK) {
+        return status;
+    }
     for (int i = 0; i < count; i++) {
         // The slot may have been another sequence's, and a side that is never written must read as zeros.
         memset(tq_slot_row(cache, TQ_KEYS, 0, tq_window_add(cache, cells[i])), 0, cache->layout.slot_bytes);
     }
     cache->clock += count;
+    cache->export_end = INT_MAX;
     touch_new_rows(cache);
     return TQ_OK;
 }
 
 tq_status tq_cache_write(tq_cache *cache, tq_side side, int32_t cell, const float *row) {
-    if (!cache || !row || cell < 0 || cell >= cache->layout.cells || !tq_tag_is_slot(cache->tags[cell]) ||
-        !tq_is_given_side(cache, side)) {
+    if (!cache || !row || cell < 0 || cell >= cache->layout.cells || !tq_is_given_side(cache, side)) {
         return TQ_ERROR_ARGUMENT;
     }
-    const int slot = cache->tags[cell] - TQ_TAG_SLOT;
-    if (cache->slots[slot].lineage != TQ_NONE) {
+    const int slot = tq_slot_of(cache, cell);
+    if (slot == TQ_NONE || cache->slots[slot].lineage != TQ_NONE) {
         return TQ_ERROR_ARGUMENT;
     }
     for (tq_side stored = TQ_KEYS; stored <= TQ_VALUES; stored++) {
@@ -174,9 +196,22 @@ tq_status tq_cache_write(tq_cache *cache, tq_side side, int32_t cell, const floa
             float channels[TQ_MAX_HEAD_SIZE];
             memcpy(channels, row + (size_t)head * part.head_stride + part.offset, (size_t)part.size * sizeof *row);
             tq_row_rotate(cache, stored, channels);
-            tq_row_store(cache, stored, channels, tq_slot_row(cache, stored, head, slot));
+            tq_row_store_in_slot(cache, stored, head, slot, channels);
         }
     }
     touch_new_rows(cache);
     return TQ_OK;
+}
+
+static int by_rank(const void *left, const void *right) {
+    const tq_ranked *a = left;
+    const tq_ranked *b = right;
+    if (a->rank != b->rank) {
+        return a->rank < b->rank ? -1 : 1;
+    }
+    return a->index - b->index;
+}
+
+void tq_sort_ranking(const tq_cache *cache, int count) {
+    qsort(cache->ranking, (size_t)count, sizeof *cache->ranking, by_rank);
 }

@@ -32,13 +32,21 @@ typedef struct {
     float *sums; // [row][value size]
 } tq_softmax;
 
+// What coding and decoding work in. With the largest heads it would not fit on the stack of every system's threads.
+typedef struct tq_coding {
+    __attribute__((aligned(64))) float rows[TQ_CODE_BATCH * TQ_MAX_HEAD_SIZE];
+    __attribute__((aligned(64))) uint8_t engine[152 << 10];
+} tq_coding;
+
+_Static_assert(sizeof(tq_coding) <= TQ_SCRATCH_BYTES, "a worker's scratch serves for coding too");
+
 // Up to TQ_CODE_BATCH cells of one head, with a row of floats for each. Keys share a frame.
 typedef struct {
     int head;
-    int frame;
+    tq_tag frame;
     int count;
     int32_t cells[TQ_CODE_BATCH];
-    float *rows; // [count][size]; values are rotated
+    tq_coding *scratch; // its rows are [count][size], and values are rotated
     // NULL, or the scales that the rows were decoded from: per cell, a key's nibbles or a value's scale byte.
     const uint8_t (*known_scales)[1 + TQ_MAX_BANDS];
 } tq_code_batch;
@@ -56,7 +64,7 @@ struct tq_engine {
     void (*encode)(const tq_cache *cache, tq_side side, const tq_code_batch *batch);
 
     // The reverse, for `count` cells from `first_cell` on that share a tile and, for keys, a frame. Keys come out as
-    // they were coded, before any shift.
+    // they were coded, before any shift. The vector levels work in the cache's scratch, beside its rows.
     void (*decode)(const tq_cache *cache, tq_side side, int head, int first_cell, int count, float *rows);
 
     void (*widen)(const tq_half *halves, float *row, int size);
@@ -66,6 +74,7 @@ struct tq_engine {
     void (*rotate)(float *row, int size, uint64_t seed);
     void (*rotate_back)(float *row, int size, uint64_t seed);
     void (*code_key)(tq_basis basis, const float *key, float *coded, int size);
+    void (*uncode_key)(tq_basis basis, float *coded, float *key, int size);
     float (*dot)(const float *a, const float *b, int size);
 
     // For the plain quantizers: the index of the level nearest to each x * factor, and levels[index] * factor.
@@ -84,7 +93,7 @@ struct tq_engine {
 // NULL if this machine has no such engine.
 const tq_engine *tq_engine_find(const char *name);
 
-tq_status tq_cache_create_on(const tq_engine *engine, const tq_config *config, tq_cache **cache);
+tq_status tq_cache_create_on(const tq_engine *engine, const tq_config *config, int sequences, tq_cache **cache);
 
 // ---- What engines need to know of a task ----
 

@@ -3,237 +3,204 @@
 #include "cache/frames.h"
 #include "cache/lineage.h"
 #include "cache/mirror.h"
+#include "cache/statistics.h"
 
 enum {
     KEY_HORIZON = 1024,   // tokens over which the statistics of keys fade
     FIRST_REVIEW = 512,   // keys after which a young basis gives way to any better one
     REVIEW_PERIOD = 8192, // and between later such reviews
+    YOUNG_CELLS = 1024,   // a basis with fewer cells is young
+    FEW_QUERIES = 32,     // these say less about a sequence than its last basis does, or a guess
 };
 
-// A basis is replaced between reviews only if its error is this many times that of a new one.
+// A basis is replaced if its error is this many times that of a new one. Bases take memory, and each costs a kernel
+// one more transform of its queries.
+static const float STALE_AT_REVIEW = 1.02F;
 static const float STALE = 1.25F;
-// A key this many times the usual squared distance from the mean is left out of the statistics.
-static const float OUTLIER = 32;
+static const float STALE_WHILE_YOUNG = 2;
 
+// What is known of the queries that will meet the keys being fitted. Either may be TQ_NONE.
 typedef struct {
-    int count;
-    int slots[TQ_TILE];
-} run;
+    int statistics;
+    int basis; // whose weights follow earlier queries
+} guide;
 
-static void load_key(const tq_cache *cache, int head, int slot, float *key) {
-    cache->engine->widen((const tq_half *)tq_slot_row(cache, TQ_KEYS, head, slot), key, cache->layout.keys.size);
-}
-
-// Sums in lanes, which a compiler may vectorise without changing the order of additions.
-static float squared_distance(const float *a, const float *b, const float *weights, int size) {
-    float lanes[TQ_BAND] = {0};
-    for (int band = 0; band < size; band += TQ_BAND) {
-        for (int i = 0; i < TQ_BAND; i++) {
-            const float difference = (a[band + i] - b[band + i]) * weights[band + i];
-            lanes[i] += difference * difference;
-        }
-    }
-    float sum = 0;
-    for (int i = 0; i < TQ_BAND; i++) {
-        sum += lanes[i];
-    }
-    return sum;
-}
-
-// Marks the keys that are finite and not far from the rest. Distances are to the run's middle key, whose own
-// oddness would only raise them all alike.
-static int mark_usual_keys(const tq_cache *cache, const run *keys, int head, bool *usual) {
-    const int size = cache->layout.keys.size;
-    float key[TQ_MAX_HEAD_SIZE];
-    float middle[TQ_MAX_HEAD_SIZE];
-    float ones[TQ_MAX_HEAD_SIZE] = {0};
-    load_key(cache, head, keys->slots[keys->count / 2], middle);
-    for (int i = 0; i < size; i++) {
-        middle[i] = isfinite(middle[i]) ? middle[i] : 0;
-        ones[i] = 1;
-    }
-    float distances[TQ_TILE];
-    int octaves[256] = {0};
-    for (int i = 0; i < keys->count; i++) {
-        load_key(cache, head, keys->slots[i], key);
-        distances[i] = squared_distance(key, middle, ones, size);
-        octaves[tq_float_bits(distances[i]) >> 23 & 0xFF]++;
-    }
-    int octave = 0;
-    for (int below = octaves[0]; below < keys->count - keys->count / 8 && octave < 240; below += octaves[++octave]) {
-    }
-    const float limit = OUTLIER * tq_float_from_bits((uint32_t)(octave + 1) << 23);
-    int count = 0;
-    for (int i = 0; i < keys->count; i++) {
-        usual[i] = distances[i] <= limit;
-        count += usual[i];
-    }
-    return count;
-}
-
-// Finds the run's mean, and adds its variance about that mean to the lineage's statistics.
-static void measure_keys(const tq_cache *cache, const run *keys, int head, float share, float *mean, float *variance) {
-    const int size = cache->layout.keys.size;
-    bool usual[TQ_TILE];
-    const int count = mark_usual_keys(cache, keys, head, usual);
-    float key[TQ_MAX_HEAD_SIZE];
-    float origin[TQ_MAX_HEAD_SIZE]; // a large bias would otherwise swamp the sums of squares
-    float squares[TQ_MAX_HEAD_SIZE];
-    bool has_origin = false;
-    memset(mean, 0, (size_t)size * sizeof *mean);
-    memset(squares, 0, (size_t)size * sizeof *squares);
-    for (int k = 0; k < keys->count; k++) {
-        if (!usual[k]) {
-            continue;
-        }
-        load_key(cache, head, keys->slots[k], key);
-        if (!has_origin) {
-            memcpy(origin, key, (size_t)size * sizeof *key);
-            has_origin = true;
-        }
-        for (int i = 0; i < size; i++) {
-            mean[i] += key[i] - origin[i];
-            squares[i] += (key[i] - origin[i]) * (key[i] - origin[i]);
-        }
-    }
-    for (int i = 0; has_origin && i < size; i++) {
-        const float offset = mean[i] / (float)count;
-        variance[i] += (TQ_MAX(squares[i] / (float)count - offset * offset, 0) - variance[i]) * share;
-        mean[i] = origin[i] + offset;
-    }
-}
-
-static tq_key_statistics statistics_of(const tq_cache *cache, int lineage, int head) {
+static tq_key_statistics statistics_of(const tq_cache *cache, guide queries, int head, float *buffer) {
     const tq_layout *layout = &cache->layout;
-    return (tq_key_statistics){
+    tq_key_statistics statistics = {
         .size = layout->keys.size,
         .planes = layout->keys.planes,
         .rope = layout->rope,
-        .query_energy = cache->lineages[lineage].queries > 0 ? tq_query_energy(cache, lineage, head) : NULL,
-        .key_variance = tq_key_variance(cache, lineage, head),
+        .key_variance = tq_fitted_variance(cache, head),
     };
+    if (queries.statistics != TQ_NONE) {
+        statistics.query_energy = tq_query_energy(cache, queries.statistics, head);
+    } else if (queries.basis != TQ_NONE) {
+        tq_basis_query_energy(tq_basis_of(cache, queries.basis, head), layout->keys.size, buffer);
+        statistics.query_energy = buffer;
+    }
+    return statistics;
 }
 
-// How many times the error of basis `fresh` the lineage would have with `old`, as a mean over heads.
-static float staleness(const tq_cache *cache, int lineage, int old, int fresh) {
+// How many times the error of basis `best` the keys would have with `other`, as a mean over heads.
+static float staleness(const tq_cache *cache, guide queries, int other, int best) {
     float sum = 0;
     for (int head = 0; head < cache->layout.heads; head++) {
-        const tq_key_statistics statistics = statistics_of(cache, lineage, head);
-        sum += tq_basis_error(tq_basis_of(cache, old, head), &statistics) /
-               tq_basis_error(tq_basis_of(cache, fresh, head), &statistics);
+        float buffer[TQ_MAX_HEAD_SIZE];
+        const tq_key_statistics statistics = statistics_of(cache, queries, head, buffer);
+        sum += tq_basis_error(tq_basis_of(cache, other, head), &statistics) /
+               tq_basis_error(tq_basis_of(cache, best, head), &statistics);
     }
     return sum / (float)cache->layout.heads;
 }
 
-// The basis in use that suits the lineage best, if any suits it at all.
-static int basis_to_borrow(const tq_cache *cache, int lineage, int fresh) {
+static int fit_basis(tq_cache *cache, guide queries) {
+    const int basis = tq_basis_new(cache);
+    for (int head = 0; head < cache->layout.heads; head++) {
+        float buffer[TQ_MAX_HEAD_SIZE];
+        const tq_key_statistics statistics = statistics_of(cache, queries, head, buffer);
+        tq_basis_fit(tq_basis_of(cache, basis, head), &statistics, tq_fitted_mean(cache, head));
+    }
+    return basis;
+}
+
+// Among the bases in use, but for `fresh` and `excluded`. Its staleness is infinite if none suits at all.
+static int closest_basis(const tq_cache *cache, guide queries, int fresh, int excluded, float *least) {
     int best = TQ_NONE;
-    float least = STALE;
+    *least = INFINITY;
     for (int basis = 0; basis < cache->basis_end; basis++) {
-        const float ratio =
-            basis != fresh && cache->bases[basis].users > 0 ? staleness(cache, lineage, basis, fresh) : least;
-        if (ratio < least) {
+        if (basis == fresh || basis == excluded || cache->bases[basis].users == 0) {
+            continue;
+        }
+        const float ratio = staleness(cache, queries, basis, fresh);
+        if (best == TQ_NONE || ratio < *least) {
             best = basis;
-            least = ratio;
+            *least = fminf(ratio, INFINITY); // which turns NaN into infinity
         }
     }
     return best;
 }
 
-// Bases take memory and each costs a kernel one more transform of its queries, so a lineage keeps its own while it can.
-static void choose_basis(tq_cache *cache, int index, int fresh) {
-    tq_lineage *lineage = &cache->lineages[index];
-    const bool review = lineage->keys >= lineage->next_fit;
-    if (review) {
-        lineage->next_fit = lineage->keys + (lineage->keys < FIRST_REVIEW ? FIRST_REVIEW : REVIEW_PERIOD);
-    }
-    int chosen = lineage->basis;
-    if (chosen == TQ_NONE || !(staleness(cache, index, chosen, fresh) <= (review ? 1.02F : STALE))) {
-        chosen = tq_bases_are_short(cache) ? basis_to_borrow(cache, index, fresh) : TQ_NONE;
-        chosen = chosen != TQ_NONE ? chosen : fresh;
-    }
-    if (chosen == fresh) {
-        tq_touch(cache, TQ_TABLE_BASES, fresh);
-    }
-    tq_basis_hold(cache, chosen);
-    tq_basis_release(cache, lineage->basis);
+int tq_basis_to_replace(tq_cache *cache, int old) {
+    const guide queries = {TQ_NONE, old};
+    const int fresh = fit_basis(cache, queries);
+    const int best = closest_basis(cache, queries, fresh, old, &(float){0});
     tq_basis_release(cache, fresh);
-    lineage->basis = chosen;
+    return best;
 }
 
-// Stores the coded mean and the gain.
-static void fill_frame(const tq_cache *cache, const run *keys, tq_tag frame, int head, const float *mean) {
-    const int size = cache->layout.keys.size;
-    const tq_basis basis = tq_basis_of(cache, cache->frames[frame].basis, head);
-    tq_frame_head *stored = tq_frame_head_of(cache, frame, head);
-    float coded[TQ_MAX_HEAD_SIZE];
-    float rounded[TQ_MAX_HEAD_SIZE];
-    float weights[TQ_MAX_HEAD_SIZE] = {0};
-    memset(stored, 0, tq_frame_head_bytes(size));
-    cache->engine->code_key(basis, mean, coded, size);
-    cache->engine->store_bytes(coded, (uint8_t *)stored->means, size);
-    cache->engine->load_bytes((const uint8_t *)stored->means, rounded, size);
-
-    float rounding = 0;
-    float least_reach = INFINITY;
-    for (int i = 0; i < size; i++) {
-        const int band = i / TQ_BAND;
-        rounding += (coded[i] - rounded[i]) * (coded[i] - rounded[i]);
-        weights[basis.order[i]] = tq_brain_to_float(basis.weights[i]);
-        least_reach = fminf(least_reach, tq_rung_value(basis.rungs[band]) * tq_band_spread(basis.widths[band]));
-    }
-    float farthest = 1e-12F;
-    for (int i = 0; i < keys->count; i++) {
-        load_key(cache, head, keys->slots[i], coded);
-        const float distance = squared_distance(coded, mean, weights, size);
-        farthest = isfinite(distance) ? fmaxf(farthest, distance) : farthest;
-    }
-    stored->gain = tq_frame_gain(farthest, rounding, least_reach);
-}
-
-static run run_from(const tq_cache *cache, int slot) {
-    const int lineage = cache->slots[slot].lineage;
-    run keys = {.count = 1, .slots = {slot}};
-    while ((slot = cache->slots[slot].newer) != TQ_NONE && keys.count < cache->layout.frame_length) {
-        const tq_slot *entry = &cache->slots[slot];
-        if (entry->lineage == lineage && entry->frame == TQ_TAG_EMPTY &&
-            (entry->due || (!entry->first && entry->rating == 0))) {
-            keys.slots[keys.count++] = slot;
-        }
-    }
-    return keys;
-}
-
-bool tq_fit_frame(tq_cache *cache, int slot) {
-    const tq_layout *layout = &cache->layout;
-    const int index = cache->slots[slot].lineage;
-    tq_lineage *lineage = &cache->lineages[index];
-    const run keys = run_from(cache, slot);
-    lineage->keys += keys.count;
-    const float share = (float)keys.count / (float)TQ_MIN(lineage->keys, KEY_HORIZON);
-
-    const int fresh = tq_basis_new(cache);
-    for (int head = 0; head < layout->heads; head++) {
-        float *mean = cache->means + (size_t)head * (size_t)layout->keys.size;
-        measure_keys(cache, &keys, head, share, mean, tq_key_variance(cache, index, head));
-        const tq_key_statistics statistics = statistics_of(cache, index, head);
-        tq_basis_fit(tq_basis_of(cache, fresh, head), &statistics, mean);
-    }
-    choose_basis(cache, index, fresh);
-
-    const tq_tag frame = tq_frame_new(cache, lineage->basis);
-    if (frame == TQ_TAG_EMPTY) {
+// A sequence that runs alone from its first token must not depend on what earlier ones left in the pool.
+static bool may_displace_a_basis(const tq_cache *cache, const tq_lineage *lineage) {
+    if (cache->running != 1 || !lineage->runs || lineage->has_prefix) {
         return false;
     }
-    if (cache->mirror) {
-        cache->engine->mirror->fill_frame(cache, frame, keys.slots, keys.count);
+    for (int basis = 0; basis < cache->basis_end; basis++) {
+        if (cache->bases[basis].users > 0 && !tq_basis_is_since(cache, basis, lineage->born)) {
+            return true;
+        }
     }
-    for (int head = 0; !cache->mirror && head < layout->heads; head++) {
-        fill_frame(cache, &keys, frame, head, cache->means + (size_t)head * (size_t)layout->keys.size);
+    return false;
+}
+
+static bool is_stale(const tq_cache *cache, guide queries, int basis, int fresh, bool at_review) {
+    const float ratio = staleness(cache, queries, basis, fresh);
+    if (ratio <= (at_review ? STALE_AT_REVIEW : STALE)) {
+        return false;
     }
-    for (int i = 0; i < keys.count; i++) {
-        cache->slots[keys.slots[i]].frame = frame;
-        tq_frame_hold(cache, frame);
+    return at_review || !(ratio <= STALE_WHILE_YOUNG) || tq_basis_cells(cache, basis) >= YOUNG_CELLS;
+}
+
+// Sets the lineage's basis for the run that was measured last. Returns false if it needs one and the pool is short.
+static bool choose_basis(tq_cache *cache, int index, bool at_review) {
+    const tq_lineage *lineage = &cache->lineages[index];
+    const guide queries = {lineage->queries >= FEW_QUERIES ? lineage->statistics : TQ_NONE, lineage->basis};
+    const bool are_short = tq_bases_are_short(cache);
+    const int fresh = fit_basis(cache, queries);
+    int chosen = fresh;
+    if (lineage->basis != TQ_NONE && !is_stale(cache, queries, lineage->basis, fresh, at_review)) {
+        chosen = lineage->basis;
+    } else if (are_short && may_displace_a_basis(cache, lineage)) {
+        chosen = TQ_NONE;
+    } else if (are_short) {
+        float ratio = 0;
+        const int closest = closest_basis(cache, queries, fresh, TQ_NONE, &ratio);
+        chosen = isfinite(ratio) ? closest : TQ_NONE;
+    } else {
+        tq_touch(cache, TQ_TABLE_BASES, fresh);
     }
+    if (chosen != TQ_NONE) {
+        tq_lineage_set_basis(cache, index, chosen);
+    }
+    tq_basis_release(cache, fresh);
+    return chosen != TQ_NONE;
+}
+
+// Sinks take part, so that none needs a frame of its own later.
+static void gather_run(const tq_cache *cache, int lineage, tq_run *run) {
+    run->count = 0;
+    for (int slot = cache->oldest; slot != TQ_NONE && run->count < cache->layout.frame_length;
+         slot = cache->slots[slot].newer) {
+        const tq_slot *entry = &cache->slots[slot];
+        if (entry->lineage == lineage && entry->frame == TQ_TAG_EMPTY && !entry->waits &&
+            (entry->due || !entry->first)) {
+            run->slots[run->count++] = slot;
+        }
+    }
+}
+
+// The end of an idle sequence, or a window that has shrunk, gives a short run. It joins the frame before it, so that
+// the count of frames follows that of the cells.
+static bool join_last_frame(tq_cache *cache, const tq_lineage *lineage, const tq_run *run) {
+    const int length = cache->layout.frame_length;
+    if (run->count >= length / 2 || lineage->last_cell == TQ_NONE) {
+        return false;
+    }
+    const tq_tag frame = tq_frame_for(cache, lineage->last_cell);
+    return frame != TQ_TAG_EMPTY && cache->frames[frame].basis == lineage->basis &&
+           cache->frames[frame].users + run->count <= length + length / 2 && tq_run_join_frame(cache, run, frame);
+}
+
+static bool fit_new_frame(tq_cache *cache, int index, const tq_run *run) {
+    tq_lineage *lineage = &cache->lineages[index];
+    const size_t channels = (size_t)cache->layout.heads * (size_t)cache->layout.keys.size;
+    const int keys = TQ_MIN(lineage->keys + run->count, KEY_HORIZON);
+    float *variance = tq_fitted_variance(cache, 0);
+    float *kept = lineage->statistics != TQ_NONE ? tq_key_variance(cache, lineage->statistics, 0) : NULL;
+    tq_run_measure(cache, run);
+    for (size_t i = 0; kept && i < channels; i++) {
+        variance[i] = kept[i] + (variance[i] - kept[i]) * ((float)run->count / (float)keys);
+    }
+    if (lineage->until_review == TQ_NONE) {
+        lineage->until_review = tq_basis_cells(cache, lineage->basis) < YOUNG_CELLS ? FIRST_REVIEW : REVIEW_PERIOD;
+    }
+    const bool at_review = lineage->until_review <= run->count;
+    if (!choose_basis(cache, index, at_review)) {
+        return false;
+    }
+    if (kept) {
+        memcpy(kept, variance, channels * sizeof *kept);
+    }
+    lineage->keys = (int16_t)keys;
+    lineage->until_review -= run->count;
+    if (at_review) {
+        lineage->until_review = keys < FIRST_REVIEW ? FIRST_REVIEW : REVIEW_PERIOD;
+    }
+    tq_run_take_new_frame(cache, run, lineage->basis);
     return true;
+}
+
+tq_fit_result tq_fit_frame(tq_cache *cache, int lineage) {
+    tq_run run;
+    gather_run(cache, lineage, &run);
+    if (!join_last_frame(cache, &cache->lineages[lineage], &run)) {
+        if (tq_frames_are_short(cache)) {
+            return TQ_NEEDS_FRAME;
+        }
+        if (!fit_new_frame(cache, lineage, &run)) {
+            return TQ_NEEDS_BASIS;
+        }
+    }
+    // NOLINTNEXTLINE(clang-analyzer-core.uninitialized.ArraySubscript): the caller has a slot that lacks a frame
+    cache->lineages[lineage].last_cell = cache->slots[run.slots[run.count - 1]].cell;
+    return TQ_FITTED;
 }

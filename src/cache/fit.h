@@ -1,7 +1,12 @@
-// Fits frames, and the bases behind them, to the keys that are about to leave the window.
+// Chooses frames, and the bases behind them, for the keys that are about to leave the window.
 #pragma once
 
-#include "cache/cache.h"
+#include "cache/runs.h"
 
-// Assigns a new frame to `slot` and to the slots of its lineage that follow. Returns false if no frame is free.
-bool tq_fit_frame(tq_cache *cache, int slot);
+typedef enum { TQ_FITTED, TQ_NEEDS_FRAME, TQ_NEEDS_BASIS } tq_fit_result;
+
+// Assigns a frame to the lineage's oldest slots that have none. If a pool is short, it changes nothing.
+tq_fit_result tq_fit_frame(tq_cache *cache, int lineage);
+
+// The basis in use, other than `old`, that best suits the run that was measured last. Its keys were coded under `old`.
+int tq_basis_to_replace(tq_cache *cache, int old);

@@ -1,33 +1,42 @@
-// The pools of frames and bases, which count their users.
+// The pools of frames and bases, which count their users. Neither outlives its last user.
 #pragma once
 
 #include "cache/cache.h"
 
-// A frame with no users yet, or TQ_TAG_EMPTY if every frame has some.
-tq_tag tq_frame_new(tq_cache *cache, int basis);
-tq_tag tq_frame_copy(tq_cache *cache, tq_tag original);
+static inline bool tq_frames_are_short(const tq_cache *cache) {
+    return cache->frames_in_use >= cache->layout.frames;
+}
+
+// One entry of the pool stays free, for the basis that each fit compares with the one in use.
+static inline bool tq_bases_are_short(const tq_cache *cache) {
+    return cache->basis_count >= cache->layout.bases - 1;
+}
+
+// A frame with one user, the caller, who has checked that frames are not short. `data` is copied unless it is NULL.
+tq_tag tq_frame_new(tq_cache *cache, int basis, int32_t shift, const void *data);
 
 // Both ignore TQ_TAG_EMPTY, and caches without frames.
 void tq_frame_hold(tq_cache *cache, tq_tag frame);
 void tq_frame_release(tq_cache *cache, tq_tag frame);
 
-// Keeps the frame for later imports, and returns the number by which they recognise it.
-uint32_t tq_frame_export(tq_cache *cache, tq_tag frame);
-bool tq_frame_is_exported(const tq_cache *cache, uint32_t frame, uint32_t check);
+static inline bool tq_frame_is_used(const tq_cache *cache, tq_tag frame) {
+    return frame != TQ_TAG_EMPTY && frame < (tq_tag)cache->frame_end && cache->frames[frame].basis != TQ_NONE;
+}
 
-enum { TQ_CHECK_BITS = 25 };
-
-// Whether so many frames have users that the next step might find none.
-bool tq_frames_are_short(const tq_cache *cache);
-
-// Whether sequences should share bases rather than add more.
-bool tq_bases_are_short(const tq_cache *cache);
-
-int tq_basis_capacity(const tq_cache *cache);
-
-// A basis with one user. There is always one to be had.
+// A basis with one user, the caller, who fills it. If bases are short, the caller releases it before taking another.
 int tq_basis_new(tq_cache *cache);
 
 // Both ignore TQ_NONE.
 void tq_basis_hold(tq_cache *cache, int basis);
 void tq_basis_release(tq_cache *cache, int basis);
+
+// The cells and slots of all its frames.
+int tq_basis_cells(const tq_cache *cache, int basis);
+
+// Serial numbers wrap.
+static inline bool tq_basis_is_since(const tq_cache *cache, int basis, uint32_t serial) {
+    return cache->bases[basis].serial - serial < cache->next_basis_serial - serial;
+}
+
+// The same in every process, and never 0.
+uint64_t tq_basis_hash(tq_cache *cache, int basis);

@@ -9,7 +9,16 @@ enum {
     USUAL_WINDOW = 192,
     CELLS_PER_WINDOW_SLOT =
         128, // a slot takes four times as long to read as a sealed cell, so more need a long context
+};
+
+// The host never says which cells it has freed, so frames and bases stay in use until their last cell is written
+// again. The pools have room for such leftovers, and for the short frames that roll-backs and shifts leave.
+enum {
     CELLS_PER_BASIS = 4096,
+    LEAST_BASES = 4,
+    BASES_PER_SEQUENCE = 12,
+    FRAMES_PER_SEQUENCE = 4,
+    MOST_SPARE = 16, // each step of spare room adds a sixteenth to both pools
 };
 
 static int half_bits(tq_type type) {
@@ -26,7 +35,30 @@ static tq_side_layout side_of(tq_type type, int size) {
     return (tq_side_layout){.format = TQ_PLANES, .size = size, .planes = half_bits(type) * (size / TQ_BAND) / 2};
 }
 
-static void derive_sizes(tq_layout *layout, int cells) {
+static int at_most_cells(const tq_layout *layout, int64_t count) {
+    return (int)TQ_MIN(count, layout->cells);
+}
+
+// There are always more frames than bases and full tiles together. So when all are in use, two that share a basis
+// have few enough cells to be fitted as one.
+static void derive_budget(tq_layout *layout) {
+    const int64_t others = layout->sequences - 1;
+    const int64_t full_frames = TQ_CEIL_DIV(layout->cells, layout->frame_length);
+    const int64_t bases = (LEAST_BASES + layout->cells / CELLS_PER_BASIS) * (MOST_SPARE + layout->spare) / MOST_SPARE +
+                          others * BASES_PER_SEQUENCE;
+    const int64_t frames = full_frames + full_frames * (1 + 2 * layout->spare) / (2 * MOST_SPARE) + bases + 2 +
+                           others * FRAMES_PER_SEQUENCE;
+    layout->slots = at_most_cells(layout, (int64_t)layout->sequences * (layout->window + TQ_FIRST_TOKENS));
+    layout->lineages = at_most_cells(layout, TQ_MAX(layout->slots / (2 * TQ_FIRST_TOKENS), 2 * layout->sequences));
+    layout->statistics = at_most_cells(layout, 1 + 2 * others);
+    layout->frames = tq_has_frames(layout) ? (int)TQ_MIN(frames, layout->cells + 1) : 0;
+    layout->bases = tq_has_frames(layout) ? (int)TQ_MIN(bases, layout->cells + LEAST_BASES) : 0;
+    layout->slot_capacity = at_most_cells(layout, (int64_t)layout->slots + TQ_MAX_BATCH + 2 * TQ_LONGEST_RUN);
+    const bool are_short = layout->frames < TQ_SHORT_TAG_SLOT && layout->slot_capacity <= TQ_SHORT_TAG_SLOTS;
+    layout->tag_bytes = are_short ? sizeof(uint16_t) : sizeof(tq_tag);
+}
+
+static void derive_sizes(tq_layout *layout, int window) {
     tq_side_layout *keys = &layout->keys;
     tq_side_layout *values = &layout->values;
     const size_t heads = (size_t)layout->heads;
@@ -45,43 +77,48 @@ static void derive_sizes(tq_layout *layout, int cells) {
         values->format == TQ_PLANES ? TQ_TILE + (size_t)values->planes * plane_bytes : TQ_TILE * values->row_bytes;
     layout->slot_bytes = TQ_CEIL_DIV(heads * (keys->row_bytes + values->row_bytes), 2) * 2;
 
-    layout->cells = cells;
-    layout->tiles = TQ_CEIL_DIV(cells, TQ_TILE);
+    layout->tiles = TQ_CEIL_DIV(layout->cells, TQ_TILE);
+    layout->window = window;
     // A frame is fitted on tokens that are still in the window, beside its sinks.
-    layout->frame_length = TQ_MIN(TQ_TILE, layout->window - layout->window / TQ_WINDOW_PER_SINK);
-    layout->frames = TQ_CEIL_DIV(cells, layout->frame_length);
-    layout->bases = 1 + TQ_CEIL_DIV(cells, CELLS_PER_BASIS);
+    layout->frame_length = TQ_MIN(TQ_TILE, window - window / TQ_WINDOW_PER_SINK);
+    derive_budget(layout);
 }
 
 size_t tq_layout_bytes(const tq_layout *layout) {
     const size_t tile = (size_t)layout->heads * (layout->keys.tile_bytes + layout->values.tile_bytes);
-    const size_t slots = (size_t)TQ_MIN(layout->window + TQ_FIRST_TOKENS, layout->cells);
-    return sizeof(tq_cache) + (size_t)layout->tiles * (tile + TQ_TILE * sizeof(tq_tag)) +
-           (size_t)layout->frames * (sizeof(tq_frame) + layout->frame_bytes) +
+    return sizeof(tq_cache) + (size_t)layout->tiles * (tile + TQ_TILE * (size_t)layout->tag_bytes) +
+           (size_t)(1 + layout->frames) * (sizeof(tq_frame) + layout->frame_bytes) +
            (size_t)layout->bases * (sizeof(tq_basis_use) + layout->basis_bytes) +
-           slots * (sizeof(tq_slot) + layout->slot_bytes) + sizeof(tq_lineage) + tq_lineage_bytes(layout) * 3 / 2;
+           (size_t)layout->slots * (sizeof(tq_slot) + layout->slot_bytes) +
+           (size_t)layout->lineages * sizeof(tq_lineage) +
+           (size_t)(layout->statistics + 1) * (sizeof(int32_t) + tq_statistics_bytes(layout));
 }
 
 static double nominal_bits(tq_type type) {
     return tq_type_is_turbo(type) ? half_bits(type) / 2.0 : type == TQ_Q8_0 ? 8.5 : 16;
 }
 
-// Sets the largest window that the budget allows. Returns false if not even the least one fits.
+// Sets the largest window that the bits of one sequence allow, and gives what is left to the pools. Returns false if
+// not even the least window fits.
 static bool fit_window(tq_layout *layout, double code_bits) {
-    const int cells = TQ_CEIL_DIV(TQ_MAX(layout->cells, SHORT_CONTEXT), TQ_TILE) * TQ_TILE;
-    const int channels = layout->keys.size + layout->values.size;
-    const double allowance = cells >= LONG_CONTEXT && channels >= 2 * 128 ? 0.25 : 0.5;
-    const double budget = (code_bits + allowance * channels) * layout->heads * cells / 8;
     tq_layout trial = *layout;
-    for (trial.window = TQ_CLAMP(cells / CELLS_PER_WINDOW_SLOT, USUAL_WINDOW, TQ_LARGEST_WINDOW);
-         trial.window >= LEAST_WINDOW; trial.window--) {
-        derive_sizes(&trial, cells);
+    trial.cells = TQ_CEIL_DIV(TQ_MAX(layout->cells, SHORT_CONTEXT), TQ_TILE) * TQ_TILE;
+    trial.sequences = 1;
+    trial.spare = 0;
+    const int channels = layout->keys.size + layout->values.size;
+    const double allowance = trial.cells >= LONG_CONTEXT && channels >= 2 * 128 ? 0.25 : 0.5;
+    const double budget = (code_bits + allowance * channels) * layout->heads * trial.cells / 8;
+    // Among a few sequences one may well fill the cache. Among many, each has only its share of the cells.
+    const int context = trial.cells / TQ_CEIL_DIV(layout->sequences, TQ_USUAL_SEQUENCES);
+    const int wanted = TQ_CLAMP(context / CELLS_PER_WINDOW_SLOT, USUAL_WINDOW, TQ_LARGEST_WINDOW);
+    for (int step = MOST_SPARE + wanted; step >= LEAST_WINDOW; step--) {
+        layout->window = TQ_MIN(step, wanted);
+        layout->spare = trial.spare = step - layout->window;
+        derive_sizes(&trial, layout->window);
         if ((double)tq_layout_bytes(&trial) <= budget) {
-            layout->window = trial.window;
             return true;
         }
     }
-    layout->window = LEAST_WINDOW;
     return false;
 }
 
@@ -105,8 +142,8 @@ static tq_status check(const tq_config *config) {
     return config->rope.size == 0 || rope_fits ? TQ_OK : TQ_ERROR_ARGUMENT;
 }
 
-tq_status tq_layout_plan(const tq_config *config, tq_layout *layout) {
-    const tq_status status = check(config);
+tq_status tq_layout_plan(const tq_config *config, int sequences, tq_layout *layout) {
+    const tq_status status = sequences >= 1 ? check(config) : TQ_ERROR_ARGUMENT;
     if (status != TQ_OK) {
         return status;
     }
@@ -119,6 +156,7 @@ tq_status tq_layout_plan(const tq_config *config, tq_layout *layout) {
         .rope = {config->rope.size, config->rope.offset - shared, config->rope.halves},
         .cells = config->cells,
         .heads = config->heads,
+        .sequences = TQ_MIN(sequences, config->cells),
     };
     const double code_bits =
         nominal_bits(config->key_type) * layout->keys.size + nominal_bits(value_type) * layout->values.size;
@@ -128,13 +166,17 @@ tq_status tq_layout_plan(const tq_config *config, tq_layout *layout) {
         layout->values.planes--;
         fit_window(layout, code_bits);
     }
-    derive_sizes(layout, config->cells);
+    derive_sizes(layout, layout->window);
     return TQ_OK;
 }
 
 tq_status tq_cache_size(const tq_config *config, size_t *bytes) {
+    return tq_cache_size_for(config, 1, bytes);
+}
+
+tq_status tq_cache_size_for(const tq_config *config, int sequences, size_t *bytes) {
     tq_layout layout;
-    const tq_status status = bytes ? tq_layout_plan(config, &layout) : TQ_ERROR_ARGUMENT;
+    const tq_status status = bytes ? tq_layout_plan(config, sequences, &layout) : TQ_ERROR_ARGUMENT;
     if (status == TQ_OK) {
         *bytes = tq_layout_bytes(&layout);
     }

@@ -1,13 +1,11 @@
 #include "cache/lineage.h"
 
-#include "cache/engine.h"
 #include "cache/frames.h"
 #include "cache/mask.h"
+#include "cache/statistics.h"
 
 enum {
-    QUERY_HORIZON = 1024,   // tokens over which the statistics of queries fade
-    INHERITED_TOKENS = 128, // what a parent's queries count for in a branch
-    QUERY_STRIDE = 4,       // a large batch gives a sample of its tokens
+    QUERY_STRIDE = 4, // a large batch gives a sample of its tokens
     LARGE_BATCH = 64,
 };
 
@@ -24,71 +22,126 @@ static int newest_seen(const tq_cache *cache, const tq_mask *mask, int token, in
     return slot;
 }
 
-// A new lineage that starts from the statistics of `parent`, if there is one. When the table is full, sequences share
-// an entry: that costs quality and nothing else.
-static int branch(tq_cache *cache, int parent) {
-    int index = 0;
-    while (index < cache->lineage_end && cache->lineages[index].slots > 0) {
-        index++;
+// The highest cell that the token sees and that is sealed or has been given a frame, or TQ_NONE.
+static int last_framed_cell(const tq_cache *cache, const tq_mask *mask, int token) {
+    const tq_mask_span span = mask->spans[token / mask->source.tokens];
+    const uint64_t *row = tq_mask_row(mask, token / mask->source.tokens, token % mask->source.tokens);
+    for (int word = (span.end_tile - span.first_tile) * TQ_TILE_WORDS - 1; word >= 0; word--) {
+        for (uint64_t bits = row[word]; bits;) {
+            const int bit = 63 - __builtin_clzll(bits);
+            const int cell = span.first_tile * TQ_TILE + word * 64 + bit;
+            if (tq_frame_for(cache, cell) != TQ_TAG_EMPTY) {
+                return cell;
+            }
+            bits ^= (uint64_t)1 << bit;
+        }
     }
-    if (index == TQ_MAX_LINEAGES) {
-        return parent != TQ_NONE ? parent : index - 1;
+    return TQ_NONE;
+}
+
+void tq_lineage_set_basis(tq_cache *cache, int lineage, int basis) {
+    tq_basis_hold(cache, basis);
+    tq_basis_release(cache, cache->lineages[lineage].basis);
+    cache->lineages[lineage].basis = basis;
+}
+
+// Takes the first free entry from `*search` on, which then moves past it.
+static int new_lineage(tq_cache *cache, int *search) {
+    while (*search < cache->lineage_end && cache->lineages[*search].slots > 0) {
+        ++*search;
     }
-    cache->lineage_end = TQ_MAX(cache->lineage_end, index + 1);
-    tq_lineage *lineage = &cache->lineages[index];
-    *lineage = parent != TQ_NONE ? cache->lineages[parent] : (tq_lineage){.basis = TQ_NONE};
-    lineage->slots = 1; // holds the entry until the next count
-    lineage->token = TQ_NONE;
-    lineage->unattributed = lineage->restored = false;
-    lineage->queries = TQ_MIN(lineage->queries, INHERITED_TOKENS);
-    tq_basis_hold(cache, lineage->basis);
-    if (parent != TQ_NONE) {
-        memcpy(tq_query_energy(cache, index, 0), tq_query_energy(cache, parent, 0), tq_lineage_bytes(&cache->layout));
-    } else {
-        memset(tq_query_energy(cache, index, 0), 0, tq_lineage_bytes(&cache->layout));
-    }
-    return index;
+    cache->lineage_end = TQ_MAX(cache->lineage_end, *search + 1);
+    cache->lineages[*search] = (tq_lineage){
+        .born = cache->next_basis_serial,
+        .slots = 1, // holds the entry until the next count
+        .token = TQ_NONE,
+        .parent = TQ_NONE,
+        .basis = TQ_NONE,
+        .statistics = TQ_NONE,
+        .last_cell = TQ_NONE,
+    };
+    return *search;
 }
 
 int tq_lineage_unattributed(tq_cache *cache) {
-    int best = TQ_NONE;
-    for (int i = 0, most = LARGE_BATCH; i < cache->lineage_end; i++) {
-        if (cache->lineages[i].slots > 0 && cache->lineages[i].queries >= most) {
-            most = cache->lineages[i].queries;
-            best = i;
-        }
-    }
-    // Another sequence's queries are a better guess than none.
-    const int lineage = branch(cache, best);
-    cache->lineages[lineage].unattributed = true;
-    cache->lineages[lineage].keys = cache->lineages[lineage].next_fit = 0;
+    const int lineage = new_lineage(cache, &(int){0});
+    cache->lineages[lineage].unattributed = cache->lineages[lineage].has_prefix = true;
     return lineage;
 }
 
 void tq_lineage_join(tq_cache *cache, int slot, int lineage) {
-    cache->slots[slot].lineage = (int16_t)lineage;
+    cache->slots[slot].lineage = lineage;
     cache->lineages[lineage].seen = cache->clock;
+    cache->lineages[lineage].runs = true;
 }
 
-// The slot's token follows `parent`. If it passes over newer slots of the parent's lineage, the sequence was copied or
-// rolled back, and they are no longer its own.
-static int lineage_after(tq_cache *cache, int slot, int parent) {
-    const int lineage = cache->slots[parent].lineage;
-    bool diverges = cache->lineages[lineage].unattributed;
-    for (int between = cache->slots[slot].older; between != parent; between = cache->slots[between].older) {
-        diverges |= cache->slots[between].lineage == lineage;
+// A lineage for a token that starts a sequence, or goes on from the past of another. It goes on with that past's basis.
+static int branch(tq_cache *cache, const tq_mask *mask, int token, int parent, int *search) {
+    const int index = new_lineage(cache, search);
+    tq_lineage *lineage = &cache->lineages[index];
+    lineage->parent = parent;
+    lineage->adopts = true;
+    lineage->last_cell = last_framed_cell(cache, mask, token);
+    lineage->has_prefix = lineage->last_cell != TQ_NONE;
+    if (parent != TQ_NONE) {
+        lineage->has_prefix = cache->lineages[parent].has_prefix;
+        lineage->born = cache->lineages[parent].born;
     }
-    // Sequences that share only their first tokens have nothing else in common.
-    return diverges ? branch(cache, cache->slots[parent].first ? TQ_NONE : lineage) : lineage;
+    if (lineage->last_cell != TQ_NONE && tq_has_frames(&cache->layout)) {
+        tq_lineage_set_basis(cache, index, cache->frames[tq_frame_for(cache, lineage->last_cell)].basis);
+        lineage->until_review = TQ_NONE;
+    }
+    return index;
+}
+
+static bool is_unattributed(const tq_cache *cache, int slot) {
+    return cache->lineages[cache->slots[slot].lineage].unattributed;
+}
+
+// The slot's token follows `previous`. If it passes over newer slots of that lineage, the sequence was copied or rolled
+// back, and they are no longer its own.
+static int lineage_after(tq_cache *cache, const tq_mask *mask, int token, int slot, int previous, int *search) {
+    // Slots that were only written or imported say nothing of the sequence, but older ones may.
+    int known = previous;
+    while (known != TQ_NONE && is_unattributed(cache, known)) {
+        known = newest_seen(cache, mask, token, cache->slots[known].older);
+    }
+    if (known == TQ_NONE) {
+        return branch(cache, mask, token, TQ_NONE, search);
+    }
+    const int lineage = cache->slots[known].lineage;
+    for (int between = cache->slots[slot].older; between != known; between = cache->slots[between].older) {
+        if (cache->slots[between].lineage == lineage) {
+            // Sequences that share only their first tokens have nothing else in common.
+            return branch(cache, mask, token, cache->slots[known].first ? TQ_NONE : lineage, search);
+        }
+    }
+    cache->lineages[lineage].adopts |= known != previous;
+    return lineage;
+}
+
+static void place_slot(tq_cache *cache, const tq_mask *mask, int token, int slot, int *search) {
+    tq_slot *entry = &cache->slots[slot];
+    const int previous = newest_seen(cache, mask, token, entry->older);
+    const int lineage = lineage_after(cache, mask, token, slot, previous, search);
+    if (previous == TQ_NONE) {
+        entry->first = !cache->lineages[lineage].has_prefix;
+    } else {
+        const tq_slot *before = &cache->slots[previous];
+        entry->number = (uint8_t)(before->number + 1);
+        entry->first = (uint8_t)(before->first > 0 && before->first < TQ_FIRST_TOKENS ? before->first + 1 : 0);
+    }
+    tq_lineage_join(cache, slot, lineage);
+    cache->lineages[lineage].token = token;
 }
 
 static void place_new_slots(tq_cache *cache, const tq_mask *mask) {
     const int tokens = mask ? mask->source.slices * mask->source.tokens : 0;
     int token = 0;
     int unseen = TQ_NONE;
-    for (int slot = cache->oldest; slot != TQ_NONE; slot = cache->slots[slot].newer) {
-        tq_slot *entry = &cache->slots[slot];
-        if (entry->lineage != TQ_NONE) {
+    int search = 0;
+    for (int slot = cache->oldest, count = 0; slot != TQ_NONE; slot = cache->slots[slot].newer) {
+        if (cache->slots[slot].lineage != TQ_NONE) {
             continue;
         }
         // Slots and tokens come in the same order, and the first token to see a slot is its own.
@@ -96,85 +149,71 @@ static void place_new_slots(tq_cache *cache, const tq_mask *mask) {
         for (; tried < tokens && !sees(cache, mask, token, slot); tried++) {
             token = (token + 1) % tokens;
         }
-        if (tried == tokens) {
-            unseen = unseen != TQ_NONE ? unseen : tq_lineage_unattributed(cache);
-            tq_lineage_join(cache, slot, unseen);
+        if (tried < tokens) {
+            place_slot(cache, mask, token, slot, &search);
             continue;
         }
-        const int parent = newest_seen(cache, mask, token, entry->older);
-        const int place = parent == TQ_NONE ? 1 : cache->slots[parent].first ? cache->slots[parent].first + 1 : 0;
-        entry->first = (uint8_t)(place <= TQ_FIRST_TOKENS ? place : 0);
-        tq_lineage_join(cache, slot, parent == TQ_NONE ? branch(cache, TQ_NONE) : lineage_after(cache, slot, parent));
-        cache->lineages[entry->lineage].token = token;
+        if (unseen == TQ_NONE) {
+            unseen = tq_lineage_unattributed(cache);
+        }
+        cache->slots[slot].number = (uint8_t)count++;
+        tq_lineage_join(cache, slot, unseen);
     }
 }
 
-// A lineage that grew takes over the slots that it sees of those that did not: its past after a branch or an import.
+// A lineage takes over the slots that it sees of those that did not grow: its past after a branch or an import, and
+// first tokens that it shares.
 static void adopt_seen_slots(tq_cache *cache, const tq_mask *mask) {
-    int active[TQ_MAX_LINEAGES];
-    int active_count = 0;
-    for (int lineage = 0; lineage < cache->lineage_end; lineage++) {
-        if (cache->lineages[lineage].slots > 0 && cache->lineages[lineage].token != TQ_NONE) {
-            active[active_count++] = lineage;
+    tq_ranked *takers = cache->ranking;
+    int count = 0;
+    int adopting = 0;
+    for (int index = 0; index < cache->lineage_end; index++) {
+        if (cache->lineages[index].token != TQ_NONE) {
+            const int place = cache->lineages[index].adopts ? adopting++ : count;
+            takers[count++] = takers[place];
+            takers[place].index = index;
         }
     }
-    cache->most_active = TQ_MAX(cache->most_active, active_count);
     for (int slot = 0; slot < cache->slot_count; slot++) {
-        for (int i = 0; i < active_count && cache->lineages[cache->slots[slot].lineage].token == TQ_NONE; i++) {
-            if (sees(cache, mask, cache->lineages[active[i]].token, slot)) {
-                tq_lineage_join(cache, slot, active[i]);
+        if (cache->lineages[cache->slots[slot].lineage].token != TQ_NONE) {
+            continue;
+        }
+        for (int i = 0; i < (cache->slots[slot].first ? count : adopting); i++) {
+            if (sees(cache, mask, cache->lineages[takers[i].index].token, slot)) {
+                tq_lineage_join(cache, slot, takers[i].index);
+                break;
             }
         }
     }
 }
 
-static void count_slots(tq_cache *cache) {
-    for (int lineage = 0; lineage < cache->lineage_end; lineage++) {
-        cache->lineages[lineage].slots = cache->lineages[lineage].recent = 0;
+void tq_lineages_count(tq_cache *cache) {
+    for (int index = 0; index < cache->lineage_end; index++) {
+        cache->lineages[index].slots = cache->lineages[index].recent = 0;
     }
     for (int slot = 0; slot < cache->slot_count; slot++) {
-        tq_lineage *lineage = &cache->lineages[cache->slots[slot].lineage];
-        lineage->slots++;
-        lineage->recent += !cache->slots[slot].first;
+        const tq_slot *entry = &cache->slots[slot];
+        if (entry->lineage != TQ_NONE) {
+            cache->lineages[entry->lineage].slots++;
+            cache->lineages[entry->lineage].recent += !entry->first && !entry->waits;
+        }
     }
     for (int index = cache->lineage_end - 1; index >= 0; index--) {
-        tq_lineage *lineage = &cache->lineages[index];
-        if (lineage->slots == 0) {
-            tq_basis_release(cache, lineage->basis);
-            lineage->basis = TQ_NONE;
-            cache->lineage_end -= index == cache->lineage_end - 1;
-            cache->import_lineage = cache->import_lineage == index ? TQ_NONE : cache->import_lineage;
+        if (cache->lineages[index].slots > 0) {
+            continue;
         }
-    }
-}
-
-void tq_lineage_add_query(tq_cache *cache, const tq_attention *attention, tq_sample sample) {
-    const tq_layout *layout = &cache->layout;
-    const int size = layout->keys.size;
-    const int group = attention->heads / layout->heads;
-    int32_t *count = &cache->lineages[sample.lineage].queries;
-    *count = TQ_MIN(*count + sample.stands_for, QUERY_HORIZON);
-    const float share = (float)sample.stands_for / (float)*count;
-    for (int head = 0; head < layout->heads; head++) {
-        float energy[TQ_MAX_HEAD_SIZE];
-        memset(energy, 0, (size_t)size * sizeof *energy);
-        for (int member = 0; member < group; member++) {
-            const float *query = tq_query(attention, sample.slice, sample.token, head * group + member);
-            for (int i = 0; i < size; i++) {
-                energy[i] += query[layout->shared + i] * query[layout->shared + i];
-            }
-        }
-        float *mean = tq_query_energy(cache, sample.lineage, head);
-        for (int i = 0; i < size; i++) {
-            const float finite = energy[i] < 1e12F ? energy[i] : 0; // NaN too
-            mean[i] += (finite - mean[i]) * share;
+        tq_lineage_set_basis(cache, index, TQ_NONE);
+        tq_statistics_release(cache, index);
+        cache->lineage_end -= index == cache->lineage_end - 1;
+        if (cache->import.lineage == index) {
+            cache->import.lineage = TQ_NONE;
         }
     }
 }
 
 static void add_sample(tq_cache *cache, const tq_mask *mask, int token, int lineage, int stands_for) {
     cache->samples[cache->sample_count++] =
-        (tq_sample){token / mask->source.tokens, token % mask->source.tokens, (int16_t)lineage, (int16_t)stands_for};
+        (tq_sample){token / mask->source.tokens, token % mask->source.tokens, lineage, stands_for};
 }
 
 static void sample_queries(tq_cache *cache, const tq_mask *mask) {
@@ -184,10 +223,12 @@ static void sample_queries(tq_cache *cache, const tq_mask *mask) {
     int slot = cache->newest;
     for (int end = tokens; end > 0; end -= stride) {
         // A fixed stride could keep meeting the same one of several interleaved sequences.
-        const int token = end - 1 - (int)(tq_mix((uint64_t)(cache->clock + end)) % (uint64_t)TQ_MIN(stride, end));
+        const int token = end - 1 - (int)(tq_mix((uint64_t)end) % (uint64_t)TQ_MIN(stride, end));
         slot = newest_seen(cache, mask, token, slot);
-        slot = slot != TQ_NONE ? slot : newest_seen(cache, mask, token, cache->newest);
-        if (slot != TQ_NONE) {
+        if (slot == TQ_NONE) {
+            slot = newest_seen(cache, mask, token, cache->newest);
+        }
+        if (slot != TQ_NONE && cache->lineages[cache->slots[slot].lineage].statistics != TQ_NONE) {
             add_sample(cache, mask, token, cache->slots[slot].lineage, stride);
         }
     }
@@ -195,17 +236,20 @@ static void sample_queries(tq_cache *cache, const tq_mask *mask) {
 
 void tq_lineages_update(tq_cache *cache, const tq_mask *mask) {
     cache->sample_count = 0;
-    for (int lineage = 0; lineage < cache->lineage_end; lineage++) {
-        cache->lineages[lineage].token = TQ_NONE;
+    for (int index = 0; index < cache->lineage_end; index++) {
+        tq_lineage *lineage = &cache->lineages[index];
+        lineage->token = lineage->parent = TQ_NONE;
+        lineage->runs = lineage->adopts = false;
     }
     place_new_slots(cache, mask);
     if (mask) {
         adopt_seen_slots(cache, mask);
-        if (tq_has_frames(&cache->layout)) {
-            sample_queries(cache, mask);
-        }
     }
-    count_slots(cache);
+    if (mask && tq_has_frames(&cache->layout)) {
+        tq_statistics_hand_out(cache);
+        sample_queries(cache, mask);
+    }
+    tq_lineages_count(cache);
 }
 
 void tq_lineage_sample_last(tq_cache *cache, const tq_mask *mask, int lineage) {
@@ -216,10 +260,4 @@ void tq_lineage_sample_last(tq_cache *cache, const tq_mask *mask, int lineage) {
             cache->slots[slot].seen = sees(cache, mask, token, slot);
         }
     }
-}
-
-void tq_lineages_clear(tq_cache *cache) {
-    count_slots(cache);
-    tq_import_end(cache);
-    cache->most_active = 0;
 }

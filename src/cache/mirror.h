@@ -6,7 +6,6 @@
 
 typedef enum {
     TQ_TABLE_TAGS,
-    TQ_TABLE_SLOTS,
     TQ_TABLE_SLOT_ROWS,
     TQ_TABLE_FRAMES,
     TQ_TABLE_FRAME_DATA,
@@ -15,9 +14,9 @@ typedef enum {
     TQ_TABLES
 } tq_table;
 
-enum { TQ_MIRROR_CELLS = 1024 }; // the most in one transfer
+enum { TQ_TRANSFER_CELLS = 1024 }; // the most that an engine takes at once
 
-// Rows as tq_cache_export gives them. Cells in the window are passed over.
+// Rows as tq_cache_export gives them. The window's rows are passed over: see tq_is_in_tile.
 typedef struct {
     tq_side side;
     int first_cell;
@@ -37,23 +36,23 @@ static inline size_t tq_scales_offset(const tq_cache *cache, tq_side stored, int
                              : (size_t)(head + 1) * tq_scales_per_head(cache) - 1;
 }
 
-// A failure stays with the cache, whose later calls do nothing and return it.
+// A call that finds no memory and changes nothing leaves TQ_ERROR_MEMORY for the next `status`, which forgets it. Any
+// other failure loses the GPU: later calls do nothing, and `status` stays TQ_ERROR_DEVICE.
 struct tq_mirror_calls {
     tq_status (*create)(tq_cache *cache);
     void (*destroy)(tq_cache *cache);
     tq_status (*status)(const tq_cache *cache);
+    tq_status (*reserve)(const tq_cache *cache, int slots);
     void (*clear)(tq_cache *cache);
 
     void (*touch)(const tq_cache *cache, tq_table table, int index);
     // Says that slots which no step has observed have new rows. Threads may call it at the same time.
     void (*touch_new_rows)(const tq_cache *cache);
-    // Finishes a step that the direct route left open. `with_frames` also brings back the frames that kernels filled.
-    void (*settle)(tq_cache *cache, bool with_frames);
+    // Finishes a step that the direct route left open.
+    void (*settle)(tq_cache *cache);
 
     void (*attend)(const tq_cache *cache, const tq_attention *attention);
-    // Fills a frame for the keys of some slots, whose means are in the cache.
-    void (*fill_frame)(tq_cache *cache, tq_tag frame, const int *slots, int count);
-    void (*pack_due_slots)(tq_cache *cache, bool with_values);
+    void (*pack)(const tq_cache *cache, const int32_t *slots, int count);
     void (*read)(const tq_cache *cache, const tq_transfer *transfer);
     void (*store)(const tq_cache *cache, const tq_transfer *transfer);
     // Turns the sealed keys of a side that is f16.
@@ -70,9 +69,9 @@ static inline tq_status tq_mirror_status(const tq_cache *cache) {
     return cache->mirror ? cache->engine->mirror->status(cache) : TQ_OK;
 }
 
-static inline tq_status tq_settle(tq_cache *cache, bool with_frames) {
+static inline tq_status tq_settle(tq_cache *cache) {
     if (cache->mirror) {
-        cache->engine->mirror->settle(cache, with_frames);
+        cache->engine->mirror->settle(cache);
     }
     return tq_mirror_status(cache);
 }

@@ -12,21 +12,19 @@ void tq_row_rotate_back(const tq_cache *cache, tq_side side, float *row) {
     }
 }
 
-int tq_rows_run(const tq_cache *cache, int first_cell, int most) {
-    const tq_tag *tags = cache->tags + first_cell;
-    int count = 1;
-    while (count < most && (first_cell + count) % TQ_TILE != 0 && tags[count] == tags[0]) {
-        count++;
+void tq_rows_read(const tq_cache *cache, tq_side side, int head, int cell, float *row) {
+    const int slot = tq_slot_of(cache, cell);
+    if (slot != TQ_NONE) {
+        tq_row_load(cache, side, tq_slot_row(cache, side, head, slot), row);
+    } else {
+        tq_rows_read_tile(cache, side, head, cell, 1, row);
     }
-    return count;
 }
 
-void tq_rows_read(const tq_cache *cache, tq_side side, int head, int first_cell, int count, float *rows) {
+void tq_rows_read_tile(const tq_cache *cache, tq_side side, int head, int first_cell, int count, float *rows) {
     const size_t size = (size_t)tq_side_of(cache, side)->size;
-    const tq_tag tag = cache->tags[first_cell];
-    if (tq_tag_is_slot(tag)) {
-        tq_row_load(cache, side, tq_slot_row(cache, side, head, tag - TQ_TAG_SLOT), rows);
-    } else if (tq_tiles_hold_rows(cache, side)) {
+    const tq_tag tag = tq_tag_of(cache, first_cell);
+    if (tq_tiles_hold_rows(cache, side)) {
         for (int i = 0; i < count; i++) {
             tq_row_load(cache, side, tq_tile_row(cache, side, head, first_cell + i), rows + (size_t)i * size);
         }

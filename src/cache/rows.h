@@ -28,6 +28,16 @@ static inline void tq_row_store(const tq_cache *cache, tq_side side, const float
     }
 }
 
+static inline void tq_row_store_in_slot(const tq_cache *cache, tq_side side, int head, int slot, const float *row) {
+    uint8_t *stored = tq_slot_row(cache, side, head, slot);
+    tq_row_store(cache, side, row, stored);
+    const int labelled =
+        side == TQ_KEYS ? tq_labelled_channels(cache->layout.shared, cache->layout.keys.size, head) : 0;
+    for (int i = 0; i < labelled; i++) {
+        ((tq_half *)stored)[i] &= (tq_half)~1U;
+    }
+}
+
 // Whether callers read and write this side. They never give values that are part of the keys.
 static inline bool tq_is_given_side(const tq_cache *cache, tq_side side) {
     return side == TQ_KEYS || (side == TQ_VALUES && cache->layout.shared == 0);
@@ -56,12 +66,23 @@ static inline size_t tq_row_length(const tq_cache *cache, tq_side side) {
     return (size_t)cache->layout.heads * tq_row_part_of(cache, side, side).head_stride;
 }
 
+// Whether a side of a cell is read from its tile in an export, and goes there in an import.
+static inline bool tq_is_in_tile(const tq_cache *cache, tq_side stored, int cell) {
+    const int slot = tq_slot_of(cache, cell);
+    return slot == TQ_NONE || !tq_slot_needs_packing(&cache->slots[slot], stored);
+}
+
 // A value's way into its stored form, and back. Neither changes a key.
 void tq_row_rotate(const tq_cache *cache, tq_side side, float *row);
 void tq_row_rotate_back(const tq_cache *cache, tq_side side, float *row);
 
-// How many cells from `first_cell` on, up to `most`, tq_rows_read can take at once.
-int tq_rows_run(const tq_cache *cache, int first_cell, int most);
+// Reads a cell as attention sees it. Keys come out at their present positions.
+void tq_rows_read(const tq_cache *cache, tq_side side, int head, int cell, float *row);
 
-// Reads such a run, wherever it is held. Keys come out at their present positions.
-void tq_rows_read(const tq_cache *cache, tq_side side, int head, int first_cell, int count, float *rows);
+// The same from the tile, even for a cell in the window, for cells that share a tile and, for keys, a tag.
+void tq_rows_read_tile(const tq_cache *cache, tq_side side, int head, int first_cell, int count, float *rows);
+
+// Room for a row of keys as callers give it.
+static inline tq_half *tq_passing_row(const tq_cache *cache) {
+    return (tq_half *)(cache->scratch + 1);
+}

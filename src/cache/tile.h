@@ -24,28 +24,48 @@ enum {
 };
 
 // 0 for an empty cell, a frame's number below TQ_TAG_SLOT, else TQ_TAG_SLOT plus a slot's number.
-typedef uint16_t tq_tag;
+typedef uint32_t tq_tag;
 
 enum {
     TQ_TAG_EMPTY = 0,
     TQ_TAG_PLAIN = 1, // stands in for a frame where keys are f16
-    TQ_TAG_SLOT = 0x5000,
-    TQ_MAX_SLOTS = 0x10000 - TQ_TAG_SLOT,
+    TQ_TAG_SLOT = 1 << 30,
     TQ_NONE = -1,
 };
+
+// A cache with few enough frames and slots stores its tags in 16 bits, where the slots start at TQ_SHORT_TAG_SLOT.
+enum { TQ_SHORT_TAG_SLOT = 0x5000, TQ_SHORT_TAG_SLOTS = 0x10000 - TQ_SHORT_TAG_SLOT };
 
 static inline bool tq_tag_is_slot(tq_tag tag) {
     return tag >= TQ_TAG_SLOT;
 }
 
+static inline tq_tag tq_stored_tag(TQ_GLOBAL const void *tags, int tag_bytes, int cell) {
+    if (tag_bytes == sizeof(tq_tag)) {
+        return ((TQ_GLOBAL const tq_tag *)tags)[cell];
+    }
+    const tq_tag tag = ((TQ_GLOBAL const uint16_t *)tags)[cell];
+    return tag < TQ_SHORT_TAG_SLOT ? tag : tag - TQ_SHORT_TAG_SLOT + TQ_TAG_SLOT;
+}
+
 // What a run of tokens shares. Its data holds, for each head, a tq_frame_head.
 typedef struct {
-    int32_t users;     // cells and slots
-    int32_t basis;     // TQ_NONE marks a free entry
-    int32_t shift;     // positions that its cells have moved since they were coded
-    uint32_t check;    // nonzero once exported: the frame then outlives its users, for imports to find
-    uint32_t exported; // when, to drop the oldest first
+    int32_t users;      // cells and slots
+    int32_t basis;      // TQ_NONE marks a free entry
+    int32_t shift;      // positions that its cells have moved since they were coded
+    int32_t most_users; // that it has had
+    int32_t exported;   // rows of the present export
 } tq_frame;
+
+// An exported row has a label in the lowest bit of its first numbers. In a key of the window those bits are always 0,
+// so that it comes back from an export exactly as it was.
+enum { TQ_LABEL_BITS = 40 };
+
+// How many of a head's first channels have such a bit. Under MLA they all lie in the value, which has precision to
+// spare.
+static inline int tq_labelled_channels(int shared, int key_size, int head) {
+    return shared > 0 ? 0 : TQ_CLAMP(TQ_LABEL_BITS - head * key_size, 0, key_size);
+}
 
 typedef enum { TQ_PLANES, TQ_BYTES, TQ_HALVES } tq_format;
 
@@ -98,12 +118,6 @@ static inline size_t tq_key_codes_offset(const tq_side_layout *keys) {
 // Row 0 is the exponent, and row 1 + b the offset in band b.
 static inline int tq_key_nibble(TQ_GLOBAL const uint32_t *tile, int row, int token) {
     return (int)(tile[row * TQ_PLANE_WORDS + token % 16] >> token / 16 * 4 & 0xF);
-}
-
-// The gain at which the top exponent holds a frame's farthest key in any band. The first two are squared distances.
-static inline float tq_frame_gain(float farthest, float rounding_of_mean, float least_reach) {
-    const float band_rms = (sqrtf(farthest) + sqrtf(rounding_of_mean)) / sqrtf((float)TQ_BAND);
-    return band_rms / least_reach / (float)(1 << (TQ_EXPONENT_TOP + 2));
 }
 
 #define TQ_NO_SCORE (-1e30F) // the largest score of a query that has seen nothing

@@ -29,6 +29,10 @@ static inline bool tq_worker_is_valid(tq_worker worker) {
            worker.count <= worker.workspace->max_workers;
 }
 
+static inline uint8_t *tq_worker_scratch(tq_worker worker) {
+    return worker.workspace->scratch + (size_t)worker.index * TQ_WORKER_BYTES;
+}
+
 static inline int tq_next_item(tq_worker worker) {
     return atomic_fetch_add_explicit(&worker.workspace->next_item, 1, memory_order_relaxed);
 }

@@ -250,13 +250,13 @@ void time_case(const bench_case *shape, const bool wanted[BENCH_OPERATIONS], ben
     };
     apply_settings(&bench->config, shape->types, 0, 1);
     bench->config.engine = shape->engine;
-    check(tq_cache_size(&bench->config, &bench->cache_bytes));
+    check(tq_cache_size_for(&bench->config, shape->sequences, &bench->cache_bytes));
     check(shape->batch * shape->sequences > TQ_MAX_BATCH || shape->kv_heads * shape->gqa > TQ_MAX_HEADS ? TQ_ERROR_LIMIT
                                                                                                         : TQ_OK);
     bench->layer_count =
         wanted[BENCH_ATTEND] ? (int)TQ_CLAMP(WORKING_SET_BYTES / (double)bench->cache_bytes, 1, MOST_LAYERS) : 1;
     for (int layer = 0; layer < bench->layer_count; layer++) {
-        check(tq_cache_create(&bench->config, &bench->layers[layer]));
+        check(tq_cache_create_for(&bench->config, shape->sequences, &bench->layers[layer]));
     }
     check(tq_workspace_create(shape->threads, &bench->workspace));
     check(tq_mask_create(&bench->mask));

@@ -62,6 +62,19 @@ void load_plugin_with(list pairs) {
     set_variable(TQ_KERNEL_CACHE_VARIABLE, try_make_folders(kernels) ? NULL : format("%s", kernels));
 }
 
+void tell_sequences(const char *program, int slots) {
+    const char *name = name_of(program);
+    const bool runs_one = is_one_of(format("%.*s", (int)strcspn(name, "."), name),
+                                    "llama-cli llama-completion llama-perplexity llama-bench llama-mtmd-cli");
+    const char *given = getenv(SEQUENCES_VARIABLE);
+    if (given && *given && parse_sequences(given) == 0) {
+        refuse(SEQUENCES_VARIABLE " takes the number of slots, as -np does, not %s", quoted(given));
+    }
+    if (slots > 0 || (runs_one && !(given && *given))) {
+        set_variable(SEQUENCES_VARIABLE, format("%d", slots > 0 ? slots : 1));
+    }
+}
+
 char *last_lines(const char *output) {
     const list lines = split(trimmed(output, strlen(output)), '\n');
     const int skipped = lines.count > SHOWN_LINES ? lines.count - SHOWN_LINES : 0;

@@ -20,5 +20,8 @@ const char *plugin_path(void);
 // Sets the variables by which llama.cpp loads the plug-in with the devices of these pairs.
 void load_plugin_with(list pairs);
 
+// Tells the plug-in how many sequences share a unified cache. `slots` is the count that -np gives, or 0.
+void tell_sequences(const char *program, int slots);
+
 // The last few lines of a program's output, indented, for an error message.
 char *last_lines(const char *output);

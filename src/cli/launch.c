@@ -51,12 +51,15 @@ list prepare_launch(const char *program, list arguments) {
     }
     list pairs = {0};
     options plan = plan_options(&asked, &pairs);
+    int slots = parse_sequences(asked.values[OPTION_SLOTS]);
     if (asked.values[OPTION_PRESETS]) {
-        plan.values[OPTION_PRESETS] = translate_presets(asked.values[OPTION_PRESETS], environment, flags, &pairs);
+        plan.values[OPTION_PRESETS] =
+            translate_presets(asked.values[OPTION_PRESETS], environment, flags, &pairs, &slots);
     }
     if (pairs.count > 0) {
         keep_off_our_devices(&asked, &plan);
         load_plugin_with(pairs);
+        tell_sequences(program, slots);
         give_notes(program, &asked, pairs);
         replace_model(command, &flags, &environment, OPTION_MODEL);
         replace_model(command, &flags, &environment, OPTION_DRAFT_MODEL);

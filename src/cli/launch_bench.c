@@ -159,6 +159,7 @@ int launch_bench(const char *program, list arguments) {
     if (pairs.count > 0) {
         check_other_lists(&read, pairs);
         load_plugin_with(pairs);
+        tell_sequences(program, 0);
     }
     list outputs = {0};
     int status = 0;

@@ -27,6 +27,7 @@ static const struct {
     [OPTION_MOE_CACHE] = {"--moe-cache-mib", "LLAMA_ARG_MOE_CACHE_MIB"},
     [OPTION_CONTEXT] = {"-c --ctx-size", "LLAMA_ARG_CTX_SIZE"},
     [OPTION_CACHE_RAM] = {"--cache-ram -cram", "LLAMA_ARG_CACHE_RAM"},
+    [OPTION_SLOTS] = {"-np --parallel", "LLAMA_ARG_N_PARALLEL"},
     [OPTION_MODEL] = {"-m --model", "LLAMA_ARG_MODEL"},
     [OPTION_DRAFT_MODEL] = {"-md --model-draft --spec-draft-model", "LLAMA_ARG_SPEC_DRAFT_MODEL"},
     [OPTION_DRAFT_REPOSITORY] = {"-hfd -hfrd --hf-repo-draft --spec-draft-hf", "LLAMA_ARG_SPEC_DRAFT_HF_REPO"},

@@ -3,6 +3,7 @@
 #include "cli/files.h"
 #include "cli/hosted.h"
 #include "cli/plan.h"
+#include "codec/numbers.h"
 
 #include <string.h>
 
@@ -64,7 +65,7 @@ static bool has_options(const section *part) {
     return found;
 }
 
-const char *translate_presets(const char *path, options environment, options flags, list *pairs) {
+const char *translate_presets(const char *path, options environment, options flags, list *pairs, int *slots) {
     int count = 0;
     section *sections = read_sections(path, &count);
     const section *shared = NULL;
@@ -80,6 +81,8 @@ const char *translate_presets(const char *path, options environment, options fla
     for (section *part = sections + first; part < sections + count; part++) {
         part->asked = overlay(overlay(overlay(environment, shared->given), part->given), flags);
         part->plan = plan_options(&part->asked, pairs);
+        const int own_slots = parse_sequences(part->asked.values[OPTION_SLOTS]);
+        *slots = TQ_MAX(*slots, own_slots > 0 ? own_slots : TQ_USUAL_SEQUENCES);
     }
     list copy = {0};
     for (int i = 0; i < count; i++) {

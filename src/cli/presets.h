@@ -4,5 +4,6 @@
 #include "cli/options.h"
 
 // Writes the copy into the cache folder and returns its path. As in llama.cpp, presets override the environment and
-// flags override presets. The devices that the copy names are added to `devices`.
-const char *translate_presets(const char *path, options environment, options flags, list *pairs);
+// flags override presets. The devices that the copy names are added to `pairs`. The models share
+// one environment, so `slots` is raised to the most that any of them has.
+const char *translate_presets(const char *path, options environment, options flags, list *pairs, int *slots);

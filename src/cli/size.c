@@ -17,17 +17,19 @@ const char size_help[] =
     "    -c N           the context; the default is the model's own\n"
     "    --memory SIZE  also print the longest context for which weights, working memory and cache fit, as in 24G\n"
     "\n"
-    "Other flags, such as -ub, -np and --swa-full, go to llama.cpp, since they can change the cache.\n"
+    "Other flags, such as -ub, -np and --swa-full, go to llama.cpp, since they can change the cache. Each slot has\n"
+    "some precise tokens; without -np, the sizes are for the four slots that llama-server has by default.\n"
     "\n"
     "    turboquant size -m model.gguf --memory 24G\n";
 
-enum { CONTEXT_STEP = 256, LONGEST_CONTEXT = 1 << 22, PROBED_CONTEXT = 1 << 18, MOST_FIELDS = 7 };
+enum { CONTEXT_STEP = 256, LONGEST_CONTEXT = 1 << 22, PROBED_CONTEXT = 1 << 18, MOST_FIELDS = 8 };
 
 typedef struct {
     tq_config shape; // with no heads for a plain tensor
     int layer;
     int cell_bytes; // as f16
     bool on_gpu;
+    int sequences;
 } cache_part;
 
 typedef struct {
@@ -65,7 +67,8 @@ static void read_survey_line(survey *found, const char *line) {
                                  .value_size = numbers[4],
                                  .values_in_keys = numbers[5]};
         const int channels = shape.key_size + (shape.values_in_keys ? 0 : shape.value_size);
-        found->parts[found->part_count++] = (cache_part){shape, numbers[1], 2 * shape.heads * channels, numbers[6]};
+        found->parts[found->part_count++] =
+            (cache_part){shape, numbers[1], 2 * shape.heads * channels, numbers[6], numbers[7]};
     } else if (words.count == 4 && isdigit((unsigned char)words.items[1][0])) {
         found->other_bytes += ((double)numbers[0] + numbers[1] + numbers[2]) * MIB;
     }
@@ -110,7 +113,7 @@ static double cache_bytes(const request *asked, const survey *found, size_t row,
         tq_type_parse(rows[row].name, &pair.keys);
         pair.values = pair.keys;
         apply_settings(&config, pair, part->layer, asked->model_layers);
-        const tq_status status = tq_layout_plan(&config, &layout);
+        const tq_status status = tq_layout_plan(&config, part->sequences, &layout);
         if (status != TQ_OK) {
             fail("%s", tq_status_text(status));
         }

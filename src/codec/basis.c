@@ -30,7 +30,7 @@ void tq_rope_turn(tq_rope rope, const float *cosines, const float *sines, float 
 // RoPE moves energy within a pair as positions grow, so both its channels get their mean. The floor keeps a channel
 // that was silent so far from getting an unbounded weight.
 static void smooth(const float *energy, int size, tq_rope rope, float *smoothed) {
-    float largest = 1e-12F;
+    float largest = 0x1p-60F;
     for (int i = 0; i < size; i++) {
         smoothed[i] = energy[i];
         largest = TQ_MAX(largest, energy[i]);
@@ -47,19 +47,31 @@ static void smooth(const float *energy, int size, tq_rope rope, float *smoothed)
 
 // Without queries, take them to be alike in all channels, except where keys are far above the usual size: models that
 // scale a channel of the keys up scale it down in the queries.
+static void guess_queries(const float *key_variance, int size, float *query_energy) {
+    float logarithms = 0;
+    for (int i = 0; i < size; i++) {
+        logarithms += log2f(key_variance[i]);
+    }
+    const float usual_limit = 4 * exp2f(logarithms / (float)size);
+    for (int i = 0; i < size; i++) {
+        query_energy[i] = 1 / fmaxf(key_variance[i], usual_limit);
+    }
+}
+
 static void smooth_statistics(const tq_key_statistics *statistics, float *query_energy, float *key_variance) {
     smooth(statistics->key_variance, statistics->size, statistics->rope, key_variance);
     if (statistics->query_energy) {
         smooth(statistics->query_energy, statistics->size, statistics->rope, query_energy);
-        return;
+    } else {
+        guess_queries(key_variance, statistics->size, query_energy);
     }
-    float logarithms = 0;
+    // Only the ratios between channels count, and products with the variances must stay within a float's range.
+    float largest = 0;
     for (int i = 0; i < statistics->size; i++) {
-        logarithms += log2f(key_variance[i]);
+        largest = TQ_MAX(largest, query_energy[i]);
     }
-    const float usual_limit = 4 * exp2f(logarithms / (float)statistics->size);
     for (int i = 0; i < statistics->size; i++) {
-        query_energy[i] = 1 / fmaxf(key_variance[i], usual_limit);
+        query_energy[i] /= largest;
     }
 }
 
@@ -152,10 +164,43 @@ float tq_basis_error(tq_basis basis, const tq_key_statistics *statistics) {
         usual[band] = deviation * deviation;
         excess = TQ_MAX(excess, keys[band] / usual[band]);
     }
+    // A frame's gain makes up for keys of another size, but its mean is stored with scales of a limited range.
+    if (!(excess > 0x1p-16F && excess < 0x1p16F)) {
+        return INFINITY;
+    }
     // A token's offsets span under four octaves, so a band cannot use a scale far below that of the loudest.
     float error = 0;
     for (int band = 0; band < bands; band++) {
         error += queries[band] * TQ_MAX(keys[band], usual[band] * excess / 32) * band_distortion(basis.widths[band]);
     }
     return error;
+}
+
+void tq_basis_query_energy(tq_basis basis, int size, float *query_energy) {
+    for (int i = 0; i < size; i++) {
+        query_energy[basis.order[i]] = tq_brain_to_float(basis.weights[i]) * tq_brain_to_float(basis.weights[i]);
+    }
+}
+
+bool tq_basis_is_valid(tq_basis basis, int size, int planes) {
+    // No scale may pass a float's largest exponent.
+    enum { HIGHEST_RUNG = (254 - TQ_EXPONENT_NAN) * TQ_RUNGS_PER_OCTAVE - TQ_OFFSET_TOP };
+    bool is_taken[TQ_MAX_HEAD_SIZE] = {false};
+    for (int i = 0; i < size; i++) {
+        const float weight = fabsf(tq_brain_to_float(basis.weights[i]));
+        if (basis.order[i] >= size || is_taken[basis.order[i]] || !(weight > 0x1p-50F && weight < 0x1p50F)) {
+            return false;
+        }
+        is_taken[basis.order[i]] = true;
+    }
+    int given = 0;
+    for (int band = 0; band < size / TQ_BAND; band++) {
+        const int width = basis.widths[band];
+        const bool is_width = planes == 0 ? width == TQ_BYTE_WIDTH : width >= 1 && width <= TQ_MAX_WIDTH;
+        if (!is_width || basis.rungs[band] > HIGHEST_RUNG) {
+            return false;
+        }
+        given += width;
+    }
+    return planes == 0 || given == planes;
 }

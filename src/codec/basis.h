@@ -20,8 +20,15 @@ typedef struct {
 
 void tq_basis_fit(tq_basis basis, const tq_key_statistics *statistics, const float *key_mean);
 
-// The expected squared error of a score, if keys and queries like these use the basis.
+// The expected squared error of a score, if keys and queries like these use the basis. It is infinite if the keys
+// are of quite another size than those that the basis was fitted on.
 float tq_basis_error(tq_basis basis, const tq_key_statistics *statistics);
+
+// The mean squares of the queries that the basis was fitted on, up to a common factor.
+void tq_basis_query_energy(tq_basis basis, int size, float *query_energy);
+
+// Whether bytes from outside are a basis that kernels can safely use.
+bool tq_basis_is_valid(tq_basis basis, int size, int planes);
 
 // The RMS, in levels, at which a band of this width is coded.
 float tq_band_spread(int width);

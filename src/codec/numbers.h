@@ -130,3 +130,19 @@ static inline uint64_t tq_hash(uint64_t hash, const char *bytes, size_t count) {
     }
     return hash;
 }
+
+// For long data. Only the bits of each 8 bytes that `mask` has count. The result is never 0.
+#ifndef TQ_ON_DEVICE
+static inline uint64_t tq_hash_words(uint64_t hash, const void *data, size_t bytes, uint64_t mask) {
+    for (size_t i = 0; i < bytes; i += sizeof(uint64_t)) {
+        uint64_t word = 0;
+        if (i + sizeof word <= bytes) {
+            memcpy(&word, (const uint8_t *)data + i, sizeof word);
+        } else {
+            memcpy(&word, (const uint8_t *)data + i, bytes - i);
+        }
+        hash = (hash ^ (word & mask)) * 0x9E3779B97F4A7C15 + (hash >> 32);
+    }
+    return tq_mix(hash) | (uint64_t)1 << 63;
+}
+#endif

@@ -6,6 +6,14 @@
 // Unless the cache is dense, the values that one query skips carry at most this share of its attention.
 static const float SKIPPED_SHARE = 1.0F / 256;
 
+// A tile's weights are rounded to bytes. If they lose more than this share of the tile's attention that way, and more
+// than the tile's part of this share of all attention, a second set of bytes adds the rest.
+static const float ROUNDED_SHARE = 1.0F / 512;
+
+// The standard deviation of a rounding error in steps, 1 / sqrt(12), and how many deviations still count as chance.
+static const float ROUNDING_ERROR = 0.2887F;
+static const float CHANCE_DEVIATIONS = 3;
+
 enum { TILES_TO_EXPECT = 4 };
 
 // Just under log2(255).
@@ -59,10 +67,9 @@ TQ_INLINE void weigh_row(state *s, int row, const scale_terms *terms) {
     }
     s->masses[row] = v_sum(masses[0] + masses[1]);
     if (terms) {
-        tq_quantize_weights(weights, &s->weights[row]);
-    } else {
-        memcpy(s->scores[row], weights, sizeof weights);
+        s->rounded_off[row] = tq_quantize_weights(weights, &s->weights[row]);
     }
+    memcpy(s->scores[row], weights, sizeof weights);
 }
 
 // Turns scores into weights of up to 255, as bytes if there are `terms`. Two passes let rows overlap in the CPU.
@@ -144,22 +151,56 @@ static void add_value_rows(state *s) {
     }
 }
 
-static void add_sealed_values(state *s) {
-    const tq_side_layout *values = &s->cache->layout.values;
+// Many weights that are each too small for a byte can together hold much of a tile's attention. A loss that rounding
+// at random would give as well is left alone, since it has no direction and averages out over the tiles.
+static bool loses_weight(const state *s, int row) {
+    const float lost = fabsf(v_sum(s->rounded_off[row]));
+    const float step = s->weights[row].step;
+    const vf usual_error = v_splat(step * ROUNDING_ERROR);
+    vf sum = {0};
+    vf variance = {0};
+    TQ_UNROLL
+    for (int i = 0; i < TQ_TILE; i += TQ_LANES) {
+        const vf weight = v_load(s->scores[row] + i);
+        const vf error = v_min(weight, usual_error);
+        sum += weight;
+        variance += error * error;
+    }
+    if (lost * lost <= CHANCE_DEVIATIONS * CHANCE_DEVIATIONS * v_sum(variance)) {
+        return false;
+    }
+    const float share = lost / v_sum(sum);
+    return share > ROUNDED_SHARE &&
+           share * s->masses[row] * s->gains[row] > ROUNDED_SHARE * s->tile_share * s->totals[row];
+}
+
+static void add_levels(const state *s, const tq_level_sum *queries, int count) {
     const uint32_t *levels = s->cache->layout.shared ? s->shared_levels : s->levels;
+    for (int first = 0; first < count; first += TQ_PAIR) {
+        tq_add_levels(TQ_MIN(TQ_PAIR, count - first), levels, s->cache->layout.values.size, queries + first);
+    }
+}
+
+static void add_sealed_values(state *s) {
+    tq_level_sum queries[TQ_TASK_ROWS];
+    tq_level_sum rests[TQ_TASK_ROWS];
+    int rest_count = 0;
     if (!s->cache->layout.shared) {
-        tq_unpack_values(values, tq_tile(s->cache, TQ_VALUES, s->task->head, s->block.tile), s->levels);
+        tq_unpack_values(&s->cache->layout.values, tq_tile(s->cache, TQ_VALUES, s->task->head, s->block.tile),
+                         s->levels);
     }
-    for (int first = 0; first < s->active_count; first += TQ_PAIR) {
-        const int count = TQ_MIN(TQ_PAIR, s->active_count - first);
-        tq_level_sum queries[TQ_PAIR] = {0};
-        for (int i = 0; i < count; i++) {
-            const int row = s->active[first + i];
-            queries[i] =
-                (tq_level_sum){&s->weights[row], sums_of(s, row), s->fades[row], s->gains[row] * s->weights[row].step};
+    for (int i = 0; i < s->active_count; i++) {
+        const int row = s->active[i];
+        queries[i] =
+            (tq_level_sum){&s->weights[row], sums_of(s, row), s->fades[row], s->gains[row] * s->weights[row].step};
+        if (loses_weight(s, row)) {
+            tq_split_weights(s->scores[row], &s->weights[row], &s->rests[row]);
+            rests[rest_count++] =
+                (tq_level_sum){&s->rests[row], sums_of(s, row), 1, s->gains[row] * s->rests[row].step};
         }
-        tq_add_levels(count, levels, values->size, queries);
     }
+    add_levels(s, queries, s->active_count);
+    add_levels(s, rests, rest_count);
 }
 
 // While tiles are added, each band's sums are in units of its own levels.
@@ -207,44 +248,50 @@ static void attend_to_block(state *s, segment *segments, int segment_count) {
     }
 }
 
-// Takes slots from `slot` on as the block's next columns, and returns how many it looked at. For several tokens it pays
-// to take a run of consecutive cells at once, seen or not.
+// Takes the slots from `slot` on that some token sees as the block's next columns, and returns the next to look at. For
+// several tokens it pays to read the mask for a run of consecutive cells at once.
 static int take_slots(state *s, int slot, int tokens, int *count, columns *by_token) {
     const tq_cache *cache = s->cache;
+    const tq_mask *mask = s->task->attention->mask;
     const int cell = cache->slots[slot].cell;
     const int part = *count / TQ_ROW_BLOCK;
     const int place = *count % TQ_ROW_BLOCK;
-    const int most = tokens < 4 ? 1 : TQ_MIN(TQ_MIN(cache->slot_count - slot, TQ_ROW_BLOCK - place), 64 - cell % 64);
-    int run = 1;
-    while (run < most && cache->slots[slot + run].cell == cell + run) {
-        run++;
-    }
-    uint32_t any = 0;
+    uint64_t bits[TQ_TASK_ROWS];
+    uint64_t any = 0;
     for (int i = 0; i < tokens; i++) {
-        const uint64_t bits = tq_mask_bits(s->task->attention->mask, s->task->slice, s->tokens[0] + i, cell);
-        const uint32_t seen = (uint32_t)bits & UINT32_MAX >> (TQ_ROW_BLOCK - run);
-        by_token[i].parts[part] |= seen << place;
-        any |= seen;
+        bits[i] = tq_mask_bits(mask, s->task->slice, s->tokens[0] + i, cell);
+        any |= bits[i];
     }
-    s->block.any.parts[part] |= any << place;
-    for (int i = 0; any && i < run; i++) {
-        s->block.cells[(*count)++] = cell + i;
-        prefetch(tq_slot_row(cache, TQ_KEYS, s->task->head, slot + i), cache->layout.keys.row_bytes);
-        prefetch(tq_slot_row(cache, TQ_VALUES, s->task->head, slot + i), cache->layout.values.row_bytes + 63);
+    if (!(any & 1)) {
+        return cache->slots[slot].newer;
     }
-    return run;
+    int run = 0;
+    for (; slot != TQ_NONE && place + run < TQ_ROW_BLOCK && any >> run & 1 && cache->slots[slot].cell == cell + run;
+         slot = cache->slots[slot].newer, run++) {
+        s->block.slots[(*count)++] = slot;
+        prefetch(tq_slot_row(cache, TQ_KEYS, s->task->head, slot), cache->layout.keys.row_bytes);
+        prefetch(tq_slot_row(cache, TQ_VALUES, s->task->head, slot), cache->layout.values.row_bytes + 63);
+    }
+    const uint32_t taken = (uint32_t)(((uint64_t)1 << run) - 1);
+    for (int i = 0; i < tokens; i++) {
+        by_token[i].parts[part] |= ((uint32_t)bits[i] & taken) << place;
+    }
+    s->block.any.parts[part] |= taken << place;
+    return slot;
 }
 
+// Slots are taken by age, and only those that are seen. Their numbers and their neighbours depend on earlier requests,
+// and must have no say in the order of any sum.
 static void attend_to_window(state *s) {
     const int tokens = s->tokens[s->rows - 1] - s->tokens[0] + 1;
     s->block.tile = TQ_NONE;
-    for (int slot = 0; slot < s->cache->slot_count;) {
+    for (int slot = s->cache->oldest; slot != TQ_NONE;) {
         columns by_token[TQ_TASK_ROWS];
         memset(by_token, 0, (size_t)tokens * sizeof *by_token);
         s->block.any = (columns){0};
         int count = 0;
-        while (slot < s->cache->slot_count && count < TQ_TILE) {
-            slot += take_slots(s, slot, tokens, &count, by_token);
+        while (slot != TQ_NONE && count < TQ_TILE) {
+            slot = take_slots(s, slot, tokens, &count, by_token);
         }
         for (int row = 0; row < s->rows; row++) {
             s->block.seen[row] = by_token[s->tokens[row] - s->tokens[0]];
@@ -255,14 +302,26 @@ static void attend_to_window(state *s) {
     }
 }
 
+// A bit for each of the TQ_ROW_BLOCK cells from `first_cell` on that has a tag, which is not a slot's.
+static uint32_t cells_with_tag(const tq_cache *cache, int first_cell, tq_tag tag) {
+    if (cache->layout.tag_bytes == sizeof(uint16_t)) {
+        return v_equal_bits((const uint16_t *)cache->tags + first_cell, (uint16_t)tag);
+    }
+    uint32_t bits = 0;
+    for (int i = 0; i < TQ_ROW_BLOCK; i++) {
+        bits |= (((const tq_tag *)cache->tags)[first_cell + i] == tag ? UINT32_MAX : 0) & 1U << i;
+    }
+    return bits;
+}
+
 // Splits the seen cells of a tile by frame. Cells in the window are struck from `any`; empty ones have no segment.
-static int find_segments(const tq_tag *tags, columns *any, segment *segments) {
+static int find_segments(const tq_cache *cache, int tile, columns *any, segment *segments) {
     int count = 0;
     columns left = *any;
     for (int part = 0; part < PARTS; part++) {
         while (left.parts[part]) {
             const int bit = __builtin_ctz(left.parts[part]);
-            const tq_tag tag = tags[part * TQ_ROW_BLOCK + bit];
+            const tq_tag tag = tq_tag_of(cache, tile * TQ_TILE + part * TQ_ROW_BLOCK + bit);
             if (tq_tag_is_slot(tag)) {
                 left.parts[part] &= ~(1U << bit);
                 any->parts[part] &= ~(1U << bit);
@@ -270,7 +329,8 @@ static int find_segments(const tq_tag *tags, columns *any, segment *segments) {
             }
             segments[count].frame = tag;
             for (int other = 0; other < PARTS; other++) {
-                segments[count].members.parts[other] = v_equal_bits(tags + other * TQ_ROW_BLOCK, tag);
+                segments[count].members.parts[other] =
+                    cells_with_tag(cache, tile * TQ_TILE + other * TQ_ROW_BLOCK, tag);
                 left.parts[other] &= ~segments[count].members.parts[other];
             }
             count += tag != TQ_TAG_EMPTY;
@@ -293,9 +353,10 @@ static void attend_to_tile(state *s, int tile) {
     }
     cells->tile = tile;
     cells->any = any;
-    prefetch(s->cache->tags + (size_t)(tile + 2) * TQ_TILE, TQ_TILE * sizeof(tq_tag));
+    const size_t tag_bytes = TQ_TILE * (size_t)s->cache->layout.tag_bytes;
+    prefetch((const uint8_t *)s->cache->tags + (size_t)(tile + 2) * tag_bytes, tag_bytes);
     segment segments[TQ_TILE];
-    const int count = find_segments(s->cache->tags + (size_t)tile * TQ_TILE, &cells->any, segments);
+    const int count = find_segments(s->cache, tile, &cells->any, segments);
     if (is_empty(cells->any)) {
         return;
     }
@@ -346,7 +407,8 @@ void TQ_LEVEL(tq_attend)(const tq_task *task, tq_softmax result, void *scratch) 
         attend_to_window(s);
     }
 
-    s->skip_below = s->cache->dense_values ? 0 : SKIPPED_SHARE / (float)TQ_MAX(1, span.end_tile - span.first_tile);
+    s->tile_share = 1 / (float)TQ_MAX(1, span.end_tile - span.first_tile);
+    s->skip_below = s->cache->dense_values ? 0 : SKIPPED_SHARE * s->tile_share;
     s->tiles_skipped = 0;
     for (tq_side side = TQ_KEYS; task->first_tile < task->end_tile && side <= TQ_VALUES; side++) {
         prefetch(tq_tile(s->cache, side, task->head, task->first_tile), tq_side_of(s->cache, side)->tile_bytes);

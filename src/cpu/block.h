@@ -15,7 +15,7 @@ typedef struct {
 
 typedef struct {
     int tile; // TQ_NONE for a block of slots
-    int32_t cells[TQ_TILE];
+    int32_t slots[TQ_TILE];
     columns seen[TQ_TASK_ROWS];
     columns any; // seen by some row
 } block;
@@ -43,6 +43,7 @@ typedef struct {
     // Softmax, by row. Totals and sums are relative to 2^origin.
     float *sums;
     float skip_below;
+    float tile_share; // one over the count of tiles
     ALIGNED float origins[TQ_TASK_ROWS];
     ALIGNED float totals[TQ_TASK_ROWS];
     ALIGNED float peaks[TQ_TASK_ROWS]; // the origin of this block's weights
@@ -53,17 +54,19 @@ typedef struct {
     int active_count;
     int tiles_skipped; // in a row, whose values no row needed
     tq_byte_weights weights[TQ_TASK_ROWS];
+    tq_byte_weights rests[TQ_TASK_ROWS];
+    vf rounded_off[TQ_TASK_ROWS]; // what `weights` lack of their sum, by lane
 
     // The queries for one basis and shift.
     int basis;
     int shift;
-    int last_frame; // whose products with them are in frame_scores[last_segment]
+    tq_tag last_frame; // whose products with them are in frame_scores[last_segment]
     int last_segment;
     float offset_scores[TQ_TASK_ROWS];
     byte_queries key_bytes;
     byte_queries shared_bytes; // for the channels that keys share with values
 
-    ALIGNED float scores[TQ_TASK_ROWS][TQ_TILE]; // then the weights, where values are rows
+    ALIGNED float scores[TQ_TASK_ROWS][TQ_TILE]; // then the weights
     ALIGNED float value_scales[TQ_TILE];
     ALIGNED float scales[TQ_MAX_BANDS * TQ_TILE];
     ALIGNED float frame_scores[TQ_TILE][TQ_TASK_ROWS];
@@ -121,11 +124,14 @@ static inline float *sums_of(const state *s, int row) {
     return s->sums + (size_t)row * (size_t)s->cache->layout.values.size;
 }
 
+static inline int cell_of(const state *s, int column) {
+    return s->block.tile == TQ_NONE ? s->cache->slots[s->block.slots[column]].cell : s->block.tile * TQ_TILE + column;
+}
+
 static inline const uint8_t *stored_row(const state *s, tq_side side, int column) {
     const tq_cache *cache = s->cache;
-    return s->block.tile == TQ_NONE
-               ? tq_slot_row(cache, side, s->task->head, cache->tags[s->block.cells[column]] - TQ_TAG_SLOT)
-               : tq_tile_row(cache, side, s->task->head, s->block.tile * TQ_TILE + column);
+    return s->block.tile == TQ_NONE ? tq_slot_row(cache, side, s->task->head, s->block.slots[column])
+                                    : tq_tile_row(cache, side, s->task->head, s->block.tile * TQ_TILE + column);
 }
 
 static inline void prefetch(const void *start, size_t bytes) {

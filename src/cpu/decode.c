@@ -3,17 +3,24 @@
 #include "cpu/row_kernels.h"
 #include "cpu/unpack.h"
 
+typedef struct {
+    uint32_t levels[TQ_TILE_LEVEL_WORDS];
+    float scales[TQ_MAX_BANDS * TQ_TILE];
+} unpacked_tile;
+
+_Static_assert(sizeof(unpacked_tile) <= sizeof((tq_coding *)0)->engine, "the scratch must hold a tile");
+
 static void decode_keys(const tq_cache *cache, int head, int first_cell, int count, float *rows) {
     const tq_side_layout *keys = &cache->layout.keys;
-    const tq_tag tag = cache->tags[first_cell];
+    const tq_tag tag = tq_tag_of(cache, first_cell);
     const tq_basis basis = tq_basis_of(cache, cache->frames[tag].basis, head);
     const tq_frame_head *frame = tq_frame_head_of(cache, tag, head);
     const uint32_t *tile = (const uint32_t *)tq_tile(cache, TQ_KEYS, head, first_cell / TQ_TILE);
     const int zero = keys->format == TQ_BYTES ? 0 : TQ_LEVEL_ZERO;
-    uint32_t buffer[TQ_TILE_LEVEL_WORDS];
-    float scales[TQ_MAX_BANDS * TQ_TILE];
+    unpacked_tile *unpacked = (unpacked_tile *)cache->scratch->engine;
+    float *scales = unpacked->scales;
     float mean[TQ_MAX_HEAD_SIZE];
-    const uint32_t *levels = tq_unpack_keys(keys, basis, tile, buffer, scales);
+    const uint32_t *levels = tq_unpack_keys(keys, basis, tile, unpacked->levels, scales);
     tq_load_bytes((const uint8_t *)frame->means, mean, keys->size);
 
     for (int token = first_cell % TQ_TILE; count > 0; count--, token++, rows += keys->size) {
@@ -33,7 +40,7 @@ static void decode_keys(const tq_cache *cache, int head, int first_cell, int cou
 static void decode_values(const tq_cache *cache, int head, int first_cell, int count, float *rows) {
     const tq_side_layout *values = &cache->layout.values;
     const uint8_t *tile = tq_tile(cache, TQ_VALUES, head, first_cell / TQ_TILE);
-    uint32_t levels[TQ_TILE_LEVEL_WORDS];
+    uint32_t *levels = ((unpacked_tile *)cache->scratch->engine)->levels;
     float units[TQ_MAX_BANDS] = {0};
     tq_unpack_values(values, tile, levels);
     for (int band = 0; band < tq_bands(values); band++) {

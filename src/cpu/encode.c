@@ -13,8 +13,11 @@ typedef struct {
     int size;
     vf x[TQ_MAX_HEAD_SIZE];
     vi codes[TQ_MAX_HEAD_SIZE]; // the search's trace, until it is traced back
+    vi trace[TQ_MAX_HEAD_SIZE]; // of the candidate being tried
     vi broken;                  // lanes whose row is not finite
 } lanes;
+
+_Static_assert(sizeof(lanes) <= sizeof((tq_coding *)0)->engine, "the scratch must hold a batch");
 
 // Spare lanes repeat the last cell.
 static int cell_in_lane(const lanes *work, int lane) {
@@ -27,7 +30,8 @@ static void fill_lanes(lanes *work) {
         vu square[TQ_LANES];
         TQ_UNROLL
         for (int lane = 0; lane < TQ_LANES; lane++) {
-            square[lane] = v_load_words(work->batch->rows + (size_t)cell_in_lane(work, lane) * (size_t)work->size + i);
+            square[lane] =
+                v_load_words(work->batch->scratch->rows + (size_t)cell_in_lane(work, lane) * (size_t)work->size + i);
         }
         v_transpose(square);
         TQ_UNROLL
@@ -224,7 +228,7 @@ static void encode_keys(const tq_cache *cache, lanes *work) {
     float mean[TQ_MAX_HEAD_SIZE];
     tq_load_bytes((const uint8_t *)frame->means, mean, work->size);
     for (int lane = 0; lane < work->count; lane++) {
-        float *row = batch->rows + (size_t)(work->first + lane) * (size_t)work->size;
+        float *row = batch->scratch->rows + (size_t)(work->first + lane) * (size_t)work->size;
         float coded[TQ_MAX_HEAD_SIZE];
         tq_code_key(basis, row, coded, work->size);
         for (int i = 0; i < work->size; i += TQ_LANES) {
@@ -285,9 +289,8 @@ static vi search_values(lanes *work, const tq_side_layout *values) {
     vi scales = lowest;
     tq_paths paths = search_values_at(work, values, lowest, work->codes);
     for (int step = 1; !work->batch->known_scales && step < TQ_VALUE_CANDIDATES; step++) {
-        vi trace[TQ_MAX_HEAD_SIZE];
-        const tq_paths tried = search_values_at(work, values, lowest + step, trace);
-        scales = v_select_int(keep_better(&paths, &tried, work->codes, trace, work->size), lowest + step, scales);
+        const tq_paths tried = search_values_at(work, values, lowest + step, work->trace);
+        scales = v_select_int(keep_better(&paths, &tried, work->codes, work->trace, work->size), lowest + step, scales);
     }
     vi state = tq_paths_best_state(&paths);
     for (int band = tq_bands(values) - 1; band >= 0; band--) {
@@ -321,16 +324,16 @@ static void encode_values(const tq_cache *cache, lanes *work) {
 }
 
 void TQ_LEVEL(tq_encode)(const tq_cache *cache, tq_side side, const tq_code_batch *batch) {
-    lanes work;
-    work.batch = batch;
-    work.side = side;
-    work.size = tq_side_of(cache, side)->size;
-    for (work.first = 0; work.first < batch->count; work.first += TQ_LANES) {
-        work.count = TQ_MIN(TQ_LANES, batch->count - work.first);
+    lanes *work = (lanes *)batch->scratch->engine;
+    work->batch = batch;
+    work->side = side;
+    work->size = tq_side_of(cache, side)->size;
+    for (work->first = 0; work->first < batch->count; work->first += TQ_LANES) {
+        work->count = TQ_MIN(TQ_LANES, batch->count - work->first);
         if (side == TQ_KEYS) {
-            encode_keys(cache, &work);
+            encode_keys(cache, work);
         } else {
-            encode_values(cache, &work);
+            encode_values(cache, work);
         }
     }
 }

@@ -15,6 +15,7 @@ const tq_engine TQ_LEVEL(tq_engine) = {
     .rotate = tq_rotate,
     .rotate_back = tq_rotate_back,
     .code_key = tq_code_key,
+    .uncode_key = tq_uncode_key,
     .dot = tq_dot,
     .find_levels = tq_find_levels,
     .read_levels = tq_read_levels,

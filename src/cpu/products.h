@@ -80,15 +80,8 @@ typedef struct {
     int32_t start; // cancels TQ_VALUE_BIAS
 } tq_byte_weights;
 
-// Rounds weights of up to 255.
-TQ_INLINE void tq_quantize_weights(const vf weights[TQ_TILE_VECTORS], tq_byte_weights *bytes) {
-    vf half_sums[2] = {0};
-    TQ_UNROLL
-    for (int i = 0; i < TQ_TILE_VECTORS; i++) {
-        half_sums[tq_byte_in_quad(i * TQ_LANES) / 2] += weights[i];
-    }
-    const float half_sum = TQ_DOT_IN_16_BITS ? v_largest(v_max(half_sums[0], half_sums[1])) : 0;
-    bytes->step = half_sum > TQ_HALF_SUM_LIMIT ? half_sum / TQ_HALF_SUM_LIMIT : 1;
+// Rounds weights to multiples of the bytes' step, and returns the multiples' sums by lane.
+TQ_INLINE vf tq_round_weights(const vf weights[TQ_TILE_VECTORS], tq_byte_weights *bytes) {
     const float factor = 1 / bytes->step;
     vi total = {0};
     TQ_UNROLL
@@ -103,6 +96,35 @@ TQ_INLINE void tq_quantize_weights(const vf weights[TQ_TILE_VECTORS], tq_byte_we
         v_store_words(bytes->quads + quad, word);
     }
     bytes->start = TQ_VALUE_BIAS ? -TQ_VALUE_BIAS * (int32_t)v_sum(v_float(total)) : 0;
+    return v_float(total) * bytes->step;
+}
+
+// Rounds weights of up to 255. Returns by lane what the bytes lack of their sum.
+TQ_INLINE vf tq_quantize_weights(const vf weights[TQ_TILE_VECTORS], tq_byte_weights *bytes) {
+    vf half_sums[2] = {0};
+    TQ_UNROLL
+    for (int i = 0; i < TQ_TILE_VECTORS; i++) {
+        half_sums[tq_byte_in_quad(i * TQ_LANES) / 2] += weights[i];
+    }
+    const float half_sum = TQ_DOT_IN_16_BITS ? v_largest(v_max(half_sums[0], half_sums[1])) : 0;
+    bytes->step = half_sum > TQ_HALF_SUM_LIMIT ? half_sum / TQ_HALF_SUM_LIMIT : 1;
+    return half_sums[0] + half_sums[1] - tq_round_weights(weights, bytes);
+}
+
+// Rounds the same weights down instead, and puts what is left of each into a second set of bytes.
+static inline void tq_split_weights(const float *weights, tq_byte_weights *bytes, tq_byte_weights *rest) {
+    vf wholes[TQ_TILE_VECTORS];
+    vf fractions[TQ_TILE_VECTORS];
+    TQ_UNROLL
+    for (int i = 0; i < TQ_TILE_VECTORS; i++) {
+        const vf steps = v_load(weights + i * TQ_LANES) * (1 / bytes->step);
+        const vf whole = v_float(v_round(v_max(steps - 0.5F, v_splat(0))));
+        wholes[i] = whole * bytes->step;
+        fractions[i] = v_max(steps - whole, v_splat(0)) * 255;
+    }
+    tq_round_weights(wholes, bytes);
+    tq_quantize_weights(fractions, rest);
+    rest->step *= bytes->step / 255;
 }
 
 // One query's sums become sums * fade + gain * the weighted levels.

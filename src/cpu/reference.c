@@ -7,7 +7,7 @@
 
 static void decode_key(const tq_cache *cache, int head, int cell, float *key) {
     const tq_side_layout *keys = &cache->layout.keys;
-    const tq_tag tag = cache->tags[cell];
+    const tq_tag tag = tq_tag_of(cache, cell);
     const tq_basis basis = tq_basis_of(cache, cache->frames[tag].basis, head);
     const tq_frame_head *frame = tq_frame_head_of(cache, tag, head);
     const uint32_t *tile = (const uint32_t *)tq_tile(cache, TQ_KEYS, head, cell / TQ_TILE);
@@ -82,12 +82,12 @@ static void attend_to_cell(const tq_task *task, int cell, tq_softmax softmax) {
             continue;
         }
         if (!decoded) {
-            tq_rows_read(cache, TQ_VALUES, task->head, cell, 1, value);
+            tq_rows_read(cache, TQ_VALUES, task->head, cell, value);
             if (cache->layout.shared) {
                 memcpy(key, value, (size_t)value_size * sizeof *key);
                 tq_row_rotate_back(cache, TQ_VALUES, key);
             }
-            tq_rows_read(cache, TQ_KEYS, task->head, cell, 1, key + cache->layout.shared);
+            tq_rows_read(cache, TQ_KEYS, task->head, cell, key + cache->layout.shared);
             decoded = true;
         }
 
@@ -116,11 +116,11 @@ void TQ_LEVEL(tq_attend)(const tq_task *task, tq_softmax result, void *scratch) 
     (void)scratch;
     const tq_cache *cache = task->cache;
     tq_softmax_start(task, result);
-    for (int slot = 0; task->window && slot < cache->slot_count; slot++) {
+    for (int slot = task->window ? cache->oldest : TQ_NONE; slot != TQ_NONE; slot = cache->slots[slot].newer) {
         attend_to_cell(task, cache->slots[slot].cell, result);
     }
     for (int cell = task->first_tile * TQ_TILE; cell < task->end_tile * TQ_TILE; cell++) {
-        if (!tq_tag_is_slot(cache->tags[cell])) {
+        if (!tq_tag_is_slot(tq_tag_of(cache, cell))) {
             attend_to_cell(task, cell, result);
         }
     }

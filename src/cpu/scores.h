@@ -42,7 +42,7 @@ static inline void code_queries(state *s, const tq_frame *frame) {
     const tq_basis basis = tq_basis_of(s->cache, frame->basis, s->task->head);
     s->basis = frame->basis;
     s->shift = frame->shift;
-    s->last_frame = TQ_NONE;
+    s->last_frame = TQ_TAG_EMPTY;
     tq_turn turn;
     if (frame->shift != 0) {
         tq_turn_for(s->cache, frame->shift, &turn);
@@ -222,9 +222,8 @@ static inline void bias_scores(state *s) {
     for (int row = 0; row < s->rows; row++) {
         int guess = 0;
         for (int i = 0; i < TQ_TILE && (row == 0 || s->tokens[row] != s->tokens[row - 1]); i++) {
-            const int cell = s->block.tile == TQ_NONE ? s->block.cells[i] : s->block.tile * TQ_TILE + i;
             const bool seen = has(&s->block.seen[row], i);
-            biases[i] = seen ? tq_mask_bias(attention->mask, s->task->slice, s->tokens[row], cell, &guess) : 0;
+            biases[i] = seen ? tq_mask_bias(attention->mask, s->task->slice, s->tokens[row], cell_of(s, i), &guess) : 0;
         }
         const float slope =
             tq_alibi_slope(attention->alibi_bias, attention->heads, tq_task_query_head(s->task, row)) * (float)M_LOG2E;

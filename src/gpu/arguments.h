@@ -6,7 +6,6 @@
 #define TQ_GPU_KERNELS(X)                                                                                              \
     X(write)                                                                                                           \
     X(gather)                                                                                                          \
-    X(fill_frame)                                                                                                      \
     X(prepare)                                                                                                         \
     X(encode)                                                                                                          \
     X(export)                                                                                                          \
@@ -52,7 +51,6 @@ typedef struct {
 
 typedef struct {
     uint64_t tags; // these are offsets in the buffer of tables
-    uint64_t slots;
     uint64_t slot_rows;
     uint64_t frames;
     uint64_t frame_data;
@@ -67,7 +65,7 @@ typedef struct {
     int32_t heads;
     int32_t tiles;
     int32_t slot_count;
-    uint32_t slot_entry_bytes; // an entry starts with its cell
+    int32_t tag_bytes;
     uint32_t slot_bytes;
     uint32_t frame_bytes;
     uint32_t basis_bytes;
@@ -215,5 +213,5 @@ typedef struct {
     uint32_t list;  // an offset in the common buffer
     int32_t count;  // in the list
     int32_t side;   // the stored side: 0 for keys
-    int32_t number; // a frame, or a first cell
+    int32_t number; // a first cell
 } tq_gpu_arguments;

@@ -96,7 +96,7 @@ static tq_status write_on_gpu(trial *work, tq_cache *cache, const tq_attention *
 static tq_status live(trial *work, const tq_engine *engine, const tq_config *config) {
     const int which = engine->mirror != NULL;
     tq_cache *cache = NULL;
-    tq_status status = tq_cache_create_on(engine, config, &cache);
+    tq_status status = tq_cache_create_on(engine, config, TQ_USUAL_SEQUENCES, &cache);
     if (status == TQ_OK) {
         const tq_attention attention = attention_for(work, 2, NULL);
         cache->layout.window = TQ_TILE;

@@ -1,8 +1,6 @@
 #include "gpu/direct.h"
 
 #include "cache/attend.h"
-#include "cache/frames.h"
-#include "cache/lineage.h"
 #include "cache/mask.h"
 #include "cache/rows.h"
 #include "cache/seal.h"
@@ -42,10 +40,10 @@ static tq_gpu_rows describe_rows(const tq_cache *cache, const tq_direct_step *st
 static bool find_slots(const tq_cache *cache, const tq_direct_step *step, int32_t *slots, int *first, int *end) {
     for (int i = 0; i < step->count; i++) {
         const int32_t cell = step->cells[i];
-        if (cell < 0 || cell >= cache->layout.cells || !tq_tag_is_slot(cache->tags[cell])) {
+        if (cell < 0 || cell >= cache->layout.cells || tq_slot_of(cache, cell) == TQ_NONE) {
             return false;
         }
-        slots[i] = cache->tags[cell] - TQ_TAG_SLOT;
+        slots[i] = tq_slot_of(cache, cell);
         *first = i == 0 ? slots[i] : TQ_MIN(*first, slots[i]);
         *end = TQ_MAX(*end, slots[i] + 1);
     }
@@ -176,21 +174,14 @@ static tq_status queue_step(tq_cache *cache, const tq_direct_step *step, tq_hand
     if (tq_mirror_begin(cache, &launch) &&
         (!step->attention || tq_gpu_plan_attention(cache, step->attention, &launch))) {
         write_and_attend(cache, step, handover, numbers, &launch);
-        // Cells of scattered frames come back into the window, which must be whole by then.
-        const bool asks_early = step->count > 0 && tq_frames_are_short(cache);
-        if (asks_early) {
-            ask_for_rows(cache, first_slot, end_slot);
-        }
         size_t sample_bytes = 0;
         if (step->attention && step->observes) {
-            tq_import_end(cache);
             tq_observe_mask(cache, step->attention->mask);
-            launch.buffers[TQ_BUFFER_TABLES] = mirror->tables.memory;
             sample_bytes = gather_samples(cache, step, numbers, launch);
         }
         // The host goes on while these come back.
         tq_handover_end(gpu, handover);
-        if (step->count > 0 && !asks_early) {
+        if (step->count > 0) {
             ask_for_rows(cache, first_slot, end_slot);
         }
         tq_gpu_download(gpu, mirror->queries.data, (tq_gpu_place){gpu->samples.memory, 0}, sample_bytes);
@@ -205,7 +196,7 @@ tq_status tq_direct_run(tq_cache *cache, const tq_direct_step *step, tq_handover
     if (status == TQ_OK && step->claims) {
         status = tq_cache_claim(cache, step->cells, step->count);
     } else if (status == TQ_OK && cache->mirror->observed.heads > 0) {
-        status = tq_settle(cache, false);
+        status = tq_settle(cache);
     }
     const int samples = status == TQ_OK && step->attention ? 2 * count_tokens(step->attention) : 0;
     int32_t *numbers = status == TQ_OK ? malloc((size_t)(1 + TQ_MAX(step->count, samples)) * sizeof *numbers) : NULL;

@@ -1,12 +1,11 @@
 #include "gpu/mirror.h"
 
 #include "cache/seal.h"
+#include "cache/turns.h"
 
 #include <stdlib.h>
 
-enum { TABLE_ALIGNMENT = 256, SPARE_FRAMES = 8, SPARE_BASES = 2, CHEAP_GAP_BYTES = 4096 };
-
-_Static_assert(offsetof(tq_slot, cell) == 0, "kernels read the start of a slot's entry");
+enum { TABLE_ALIGNMENT = 256, CHEAP_GAP_BYTES = 4096 };
 
 typedef struct {
     const void *data;
@@ -15,32 +14,26 @@ typedef struct {
 } table_view;
 
 static size_t entry_bytes(const tq_layout *layout, tq_table table) {
-    const size_t bytes[TQ_TABLES] = {sizeof(tq_tag),
-                                     sizeof(tq_slot),
-                                     layout->slot_bytes,
-                                     sizeof(tq_frame),
-                                     layout->frame_bytes,
-                                     layout->basis_bytes,
-                                     2 * sizeof(float) * (size_t)layout->keys.size};
+    const size_t bytes[TQ_TABLES] = {(size_t)layout->tag_bytes, layout->slot_bytes,
+                                     sizeof(tq_frame),          layout->frame_bytes,
+                                     layout->basis_bytes,       tq_turn_factors(layout) * sizeof(float)};
     return bytes[table];
 }
 
 static table_view view_of(const tq_cache *cache, tq_table table) {
-    const void *const data[TQ_TABLES] = {cache->tags,       cache->slots,      cache->slot_rows,  cache->frames,
+    const void *const data[TQ_TABLES] = {cache->tags,       cache->slot_rows,  cache->frames,
                                          cache->frame_data, cache->basis_data, cache->frequencies};
-    const int used[TQ_TABLES] = {cache->layout.cells, cache->slot_count, cache->slot_count,         cache->frame_end,
+    const int used[TQ_TABLES] = {cache->layout.cells, cache->slot_count, cache->frame_end,
                                  cache->frame_end,    cache->basis_end,  cache->frequencies != NULL};
-    const size_t turn_bytes = sizeof(float) * (size_t)(cache->layout.rope.size / 2 + cache->layout.keys.size);
-    return (table_view){data[table], table == TQ_TABLE_TURNS ? turn_bytes : entry_bytes(&cache->layout, table),
-                        used[table]};
+    return (table_view){data[table], entry_bytes(&cache->layout, table), used[table]};
 }
 
-static void usual_capacities(const tq_layout *layout, int batch, int capacities[TQ_TABLES]) {
+// Kernels work out addresses in the first frame and basis even where there are none.
+static void list_capacities(const tq_layout *layout, int slots, int capacities[TQ_TABLES]) {
     capacities[TQ_TABLE_TAGS] = layout->tiles * TQ_TILE;
-    capacities[TQ_TABLE_SLOTS] = capacities[TQ_TABLE_SLOT_ROWS] =
-        TQ_MIN(layout->window + TQ_FIRST_TOKENS + batch, layout->cells);
-    capacities[TQ_TABLE_FRAMES] = capacities[TQ_TABLE_FRAME_DATA] = layout->frames + SPARE_FRAMES;
-    capacities[TQ_TABLE_BASES] = layout->bases + SPARE_BASES;
+    capacities[TQ_TABLE_SLOT_ROWS] = TQ_MIN(slots, layout->cells);
+    capacities[TQ_TABLE_FRAMES] = capacities[TQ_TABLE_FRAME_DATA] = 1 + layout->frames;
+    capacities[TQ_TABLE_BASES] = TQ_MAX(layout->bases, 1);
     capacities[TQ_TABLE_TURNS] = 1;
 }
 
@@ -61,25 +54,44 @@ static size_t tile_bytes(const tq_layout *layout, tq_side side) {
 size_t tq_mirror_bytes(const tq_layout *layout, int batch) {
     int capacities[TQ_TABLES];
     size_t starts[TQ_TABLES];
-    usual_capacities(layout, TQ_MAX(batch, TQ_USUAL_BATCH), capacities);
+    list_capacities(layout, layout->slots + TQ_MAX(batch, TQ_USUAL_BATCH), capacities);
     return tile_bytes(layout, TQ_KEYS) + tile_bytes(layout, TQ_VALUES) + place_tables(layout, capacities, starts);
 }
 
 bool tq_mirror_check(const tq_cache *cache, bool fits) {
-    cache->mirror->failure = fits ? cache->mirror->failure : TQ_ERROR_MEMORY;
+    cache->mirror->lacked_memory |= !fits;
     return fits;
 }
 
-static tq_status status_of(const tq_cache *cache) {
-    return cache->mirror->gpu->failed ? TQ_ERROR_DEVICE : cache->mirror->failure;
+bool tq_mirror_require(const tq_cache *cache, bool fits) {
+    if (!fits) {
+        tq_gpu_fail(cache->mirror->gpu, "%s has no memory left", cache->mirror->gpu->description);
+    }
+    return fits;
 }
 
-static void resize_tables(const tq_cache *cache, const int capacities[TQ_TABLES]) {
+static tq_status take_status(const tq_cache *cache) {
+    const bool lacked_memory = cache->mirror->lacked_memory;
+    cache->mirror->lacked_memory = false;
+    if (cache->mirror->gpu->failed) {
+        return TQ_ERROR_DEVICE;
+    }
+    return lacked_memory ? TQ_ERROR_MEMORY : TQ_OK;
+}
+
+// Only the window's table ever grows, for a batch that is larger than any before. Returns false if there is no memory.
+static bool fit_tables(const tq_cache *cache, int slots) {
     tq_mirror *mirror = cache->mirror;
+    if (slots <= mirror->capacities[TQ_TABLE_SLOT_ROWS]) {
+        return true;
+    }
     tq_gpu_array tables = {0};
+    int capacities[TQ_TABLES];
     size_t starts[TQ_TABLES];
-    if (!tq_mirror_check(cache, tq_gpu_fit(mirror->gpu, &tables, place_tables(&cache->layout, capacities, starts)))) {
-        return;
+    const int batch = TQ_CEIL_DIV(TQ_MAX(slots - cache->layout.slots, 1), TQ_USUAL_BATCH) * TQ_USUAL_BATCH;
+    list_capacities(&cache->layout, cache->layout.slots + batch, capacities);
+    if (!tq_gpu_fit(mirror->gpu, &tables, place_tables(&cache->layout, capacities, starts))) {
+        return false;
     }
     tq_gpu_zero(mirror->gpu, (tq_gpu_place){tables.memory, 0}, tables.bytes);
     for (tq_table table = 0; table < TQ_TABLES; table++) {
@@ -90,18 +102,16 @@ static void resize_tables(const tq_cache *cache, const int capacities[TQ_TABLES]
     }
     tq_gpu_release(mirror->gpu, &mirror->tables);
     mirror->tables = tables;
+    return true;
 }
 
-static void grow_tables(const tq_cache *cache) {
-    int capacities[TQ_TABLES];
-    for (tq_table table = 0; table < TQ_TABLES; table++) {
-        const int used = view_of(cache, table).used;
-        capacities[table] =
-            used > cache->mirror->capacities[table] ? used + used / 4 : cache->mirror->capacities[table];
+static tq_status reserve(const tq_cache *cache, int slots) {
+    if (slots > cache->mirror->capacities[TQ_TABLE_SLOT_ROWS]) {
+        tq_gpu_enter(cache->mirror->gpu);
+        tq_mirror_check(cache, fit_tables(cache, slots));
+        tq_gpu_leave(cache->mirror->gpu);
     }
-    if (memcmp(capacities, cache->mirror->capacities, sizeof capacities) != 0) {
-        resize_tables(cache, capacities);
-    }
+    return take_status(cache);
 }
 
 // Stretches the nearest range, unless that would send much that has not changed and there is room for another.
@@ -156,7 +166,6 @@ static tq_gpu_cache describe(const tq_cache *cache) {
     const size_t *starts = cache->mirror->starts;
     return (tq_gpu_cache){
         .tags = starts[TQ_TABLE_TAGS],
-        .slots = starts[TQ_TABLE_SLOTS],
         .slot_rows = starts[TQ_TABLE_SLOT_ROWS],
         .frames = starts[TQ_TABLE_FRAMES],
         .frame_data = starts[TQ_TABLE_FRAME_DATA],
@@ -171,7 +180,7 @@ static tq_gpu_cache describe(const tq_cache *cache) {
         .heads = layout->heads,
         .tiles = layout->tiles,
         .slot_count = cache->slot_count,
-        .slot_entry_bytes = sizeof(tq_slot),
+        .tag_bytes = layout->tag_bytes,
         .slot_bytes = (uint32_t)layout->slot_bytes,
         .frame_bytes = (uint32_t)layout->frame_bytes,
         .basis_bytes = (uint32_t)layout->basis_bytes,
@@ -183,17 +192,14 @@ bool tq_mirror_begin(const tq_cache *cache, tq_gpu_launch *launch) {
     const tq_mirror *mirror = cache->mirror;
     tq_gpu_enter(mirror->gpu);
     find_new_rows(cache);
-    if (status_of(cache) == TQ_OK) {
-        grow_tables(cache);
-    }
-    if (status_of(cache) == TQ_OK) {
+    if (!mirror->gpu->failed && tq_mirror_require(cache, fit_tables(cache, cache->slot_count))) {
         send_changes(cache);
     }
     *launch = (tq_gpu_launch){
         .buffers = {mirror->tiles[TQ_KEYS].memory, mirror->tiles[TQ_VALUES].memory, mirror->tables.memory},
         .arguments.cache = describe(cache),
     };
-    return status_of(cache) == TQ_OK;
+    return !mirror->gpu->failed;
 }
 
 // One wait serves all the caches of a GPU.
@@ -215,25 +221,17 @@ void tq_mirror_collect_rows(const tq_cache *cache) {
     }
 }
 
-static void settle(tq_cache *cache, bool with_frames) {
+static void settle(tq_cache *cache) {
     tq_mirror *mirror = cache->mirror;
     tq_mirror_collect_rows(cache);
     find_new_rows(cache);
     if (mirror->observed.heads > 0) {
         await_answers(mirror);
-        if (status_of(cache) == TQ_OK) {
+        if (!mirror->gpu->failed) {
             tq_observe_rows(cache, &mirror->observed);
-            tq_seal_alone(cache, true);
+            tq_seal_alone(cache);
         }
         mirror->observed.heads = 0;
-    }
-    if (with_frames && mirror->has_new_frames && status_of(cache) == TQ_OK) {
-        tq_gpu_enter(mirror->gpu);
-        tq_gpu_download(mirror->gpu, cache->frame_data, tq_mirror_place(mirror, TQ_TABLE_FRAME_DATA, 0),
-                        (size_t)cache->frame_end * cache->layout.frame_bytes);
-        tq_gpu_wait(mirror->gpu);
-        tq_gpu_leave(mirror->gpu);
-        mirror->has_new_frames = false;
     }
 }
 
@@ -257,18 +255,16 @@ static tq_status create(tq_cache *cache) {
     if (!tq_gpu_can_attend(mirror->gpu, &shape)) {
         return TQ_ERROR_ENGINE;
     }
-    int capacities[TQ_TABLES];
-    usual_capacities(&cache->layout, TQ_USUAL_BATCH, capacities);
     tq_gpu_enter(mirror->gpu);
-    if (tq_mirror_check(
-            cache, tq_gpu_fit(mirror->gpu, &mirror->tiles[TQ_KEYS], tile_bytes(&cache->layout, TQ_KEYS)) &&
-                       tq_gpu_fit(mirror->gpu, &mirror->tiles[TQ_VALUES], tile_bytes(&cache->layout, TQ_VALUES)))) {
-        resize_tables(cache, capacities);
+    if (tq_mirror_check(cache,
+                        tq_gpu_fit(mirror->gpu, &mirror->tiles[TQ_KEYS], tile_bytes(&cache->layout, TQ_KEYS)) &&
+                            tq_gpu_fit(mirror->gpu, &mirror->tiles[TQ_VALUES], tile_bytes(&cache->layout, TQ_VALUES)) &&
+                            fit_tables(cache, 1))) {
         clear(cache);
         tq_gpu_wait(mirror->gpu); // some drivers find the memory only when it is first used
     }
     tq_gpu_leave(mirror->gpu);
-    return status_of(cache);
+    return take_status(cache);
 }
 
 static void destroy(tq_cache *cache) {
@@ -286,14 +282,14 @@ static void destroy(tq_cache *cache) {
 const struct tq_mirror_calls tq_gpu_mirror_calls = {
     .create = create,
     .destroy = destroy,
-    .status = status_of,
+    .status = take_status,
+    .reserve = reserve,
     .clear = clear,
     .touch = touch,
     .touch_new_rows = touch_new_rows,
     .settle = settle,
     .attend = tq_gpu_attend,
-    .fill_frame = tq_gpu_fill_frame,
-    .pack_due_slots = tq_gpu_pack_due_slots,
+    .pack = tq_gpu_pack,
     .read = tq_gpu_read,
     .store = tq_gpu_store,
     .turn = tq_gpu_turn,

@@ -17,14 +17,13 @@ typedef struct {
 
 struct tq_mirror {
     tq_gpu *gpu;
-    tq_status failure;
+    bool lacked_memory; // in a call that changed nothing, since the status was last asked for
     tq_gpu_array tiles[2];
     tq_gpu_array tables;
     size_t starts[TQ_TABLES];
     int capacities[TQ_TABLES];
     tq_changes changes[TQ_TABLES];
     atomic_bool has_new_rows;
-    bool has_new_frames; // filled on the GPU, and not yet brought back
 
     // What the direct route has asked the GPU for. It has arrived once the GPU's count of waits passes `asked_at`.
     uint64_t asked_at;
@@ -49,8 +48,10 @@ static inline size_t tq_gpu_scratch_bytes(int cells, int batch) {
 // failed. The caller leaves the GPU in either case.
 bool tq_mirror_begin(const tq_cache *cache, tq_gpu_launch *launch);
 
-// Records that memory ran out, if it did. Returns `fits`.
+// Both record that memory ran out, if it did, and return `fits`. The second is for work that cannot be left undone
+// without losing cells, and fails the GPU.
 bool tq_mirror_check(const tq_cache *cache, bool fits);
+bool tq_mirror_require(const tq_cache *cache, bool fits);
 
 // Waits for the rows that the direct route has written, and copies them into the window.
 void tq_mirror_collect_rows(const tq_cache *cache);
@@ -76,8 +77,7 @@ void tq_gpu_attend(const tq_cache *cache, const tq_attention *attention);
 
 // ---- tiles.c ----
 
-void tq_gpu_fill_frame(tq_cache *cache, tq_tag frame, const int *slots, int count);
-void tq_gpu_pack_due_slots(tq_cache *cache, bool with_values);
+void tq_gpu_pack(const tq_cache *cache, const int32_t *slots, int count);
 void tq_gpu_read(const tq_cache *cache, const tq_transfer *transfer);
 void tq_gpu_store(const tq_cache *cache, const tq_transfer *transfer);
 void tq_gpu_turn(const tq_cache *cache, const int32_t *moves);

@@ -2,28 +2,12 @@
 #include "cache/rows.h"
 #include "gpu/mirror.h"
 
-enum { MOST_JOBS = TQ_MIRROR_CELLS };
+enum { MOST_JOBS = TQ_TRANSFER_CELLS };
 
 typedef struct {
     int count;
     tq_gpu_job jobs[MOST_JOBS];
 } job_list;
-
-void tq_gpu_fill_frame(tq_cache *cache, tq_tag frame, const int *slots, int count) {
-    tq_gpu *gpu = cache->mirror->gpu;
-    const size_t size = (size_t)cache->layout.keys.size;
-    tq_gpu_launch launch;
-    if (tq_mirror_begin(cache, &launch) &&
-        tq_mirror_check(
-            cache, tq_gpu_stage(gpu, &launch, 0, cache->means, (size_t)cache->layout.heads * size * sizeof(float)))) {
-        launch.arguments.list = tq_gpu_send_list(gpu, slots, (size_t)count * sizeof *slots);
-        launch.arguments.count = count;
-        launch.arguments.number = frame;
-        tq_gpu_run(gpu, &launch, TQ_KERNEL_fill_frame, (size_t)cache->layout.heads, 2 * size + TQ_TILE + TQ_MAX_BANDS);
-        cache->mirror->has_new_frames = true;
-    }
-    tq_gpu_leave(gpu);
-}
 
 // In as many launches as the scratch needs.
 static void pack(const tq_cache *cache, tq_gpu_launch *launch, tq_side side, const job_list *list) {
@@ -43,17 +27,18 @@ static void pack(const tq_cache *cache, tq_gpu_launch *launch, tq_side side, con
     }
 }
 
-void tq_gpu_pack_due_slots(tq_cache *cache, bool with_values) {
+void tq_gpu_pack(const tq_cache *cache, const int32_t *slots, int count) {
     tq_gpu_launch launch;
     const bool ready = tq_mirror_begin(cache, &launch);
     launch.arguments.key_rows.input = launch.arguments.value_rows.input = TQ_FROM_SLOTS;
-    for (int slot = 0; ready && slot < cache->slot_count;) {
-        job_list list;
-        for (list.count = 0; list.count < MOST_JOBS && slot < cache->slot_count; slot++) {
-            list.jobs[list.count] = (tq_gpu_job){cache->slots[slot].cell, slot, cache->slots[slot].frame, false};
-            list.count += cache->slots[slot].due;
-        }
-        for (tq_side side = TQ_KEYS; side <= (with_values ? TQ_VALUES : TQ_KEYS); side++) {
+    for (tq_side side = TQ_KEYS; ready && side <= TQ_VALUES; side++) {
+        for (int i = 0; i < count;) {
+            job_list list;
+            for (list.count = 0; list.count < MOST_JOBS && i < count; i++) {
+                const tq_slot *entry = &cache->slots[slots[i]];
+                list.jobs[list.count] = (tq_gpu_job){entry->cell, slots[i], (int32_t)entry->frame, false};
+                list.count += tq_slot_needs_packing(entry, side);
+            }
             pack(cache, &launch, side, &list);
         }
     }
@@ -87,8 +72,8 @@ void tq_gpu_read(const tq_cache *cache, const tq_transfer *transfer) {
     tq_gpu_launch launch;
     tq_mirror_collect_rows(cache);
     if (tq_mirror_begin(cache, &launch) &&
-        tq_mirror_check(cache, tq_gpu_stage(gpu, &launch, 1, NULL, scale_bytes_of(cache, transfer)) &&
-                                   tq_gpu_stage(gpu, &launch, TQ_INPUTS, NULL, bytes))) {
+        tq_mirror_require(cache, tq_gpu_stage(gpu, &launch, 1, NULL, scale_bytes_of(cache, transfer)) &&
+                                     tq_gpu_stage(gpu, &launch, TQ_INPUTS, NULL, bytes))) {
         launch.arguments.number = transfer->first_cell;
         for (tq_side stored = TQ_KEYS; stored <= TQ_VALUES; stored++) {
             if (describe_rows(cache, transfer, stored, &launch)) {
@@ -108,17 +93,18 @@ void tq_gpu_store(const tq_cache *cache, const tq_transfer *transfer) {
     tq_gpu_launch launch;
     const bool ready =
         tq_mirror_begin(cache, &launch) &&
-        tq_mirror_check(cache, tq_gpu_stage(gpu, &launch, 0, transfer->rows,
-                                            (size_t)transfer->count * row_bytes_of(cache, transfer)) &&
-                                   tq_gpu_stage(gpu, &launch, 1, transfer->scales, scale_bytes_of(cache, transfer)));
+        tq_mirror_require(cache, tq_gpu_stage(gpu, &launch, 0, transfer->rows,
+                                              (size_t)transfer->count * row_bytes_of(cache, transfer)) &&
+                                     tq_gpu_stage(gpu, &launch, 1, transfer->scales, scale_bytes_of(cache, transfer)));
     for (tq_side stored = TQ_KEYS; ready && stored <= TQ_VALUES; stored++) {
         const bool needs_frame = stored == TQ_KEYS && !tq_tiles_hold_rows(cache, stored);
         job_list list;
         list.count = 0;
         for (int row = 0; row < transfer->count; row++) {
-            const tq_tag tag = cache->tags[transfer->first_cell + row];
-            list.jobs[list.count] = (tq_gpu_job){transfer->first_cell + row, row, tag, transfer->known[row]};
-            list.count += !tq_tag_is_slot(tag) && !(needs_frame && tag == TQ_TAG_EMPTY);
+            const int cell = transfer->first_cell + row;
+            const tq_tag frame = tq_frame_of(cache, cell);
+            list.jobs[list.count] = (tq_gpu_job){cell, row, (int32_t)frame, transfer->known[row]};
+            list.count += tq_is_in_tile(cache, stored, cell) && !(needs_frame && frame == TQ_TAG_EMPTY);
         }
         if (describe_rows(cache, transfer, stored, &launch)) {
             pack(cache, &launch, stored, &list);
@@ -135,7 +121,7 @@ void tq_gpu_turn(const tq_cache *cache, const int32_t *moves) {
         job_list list;
         for (list.count = 0; list.count < MOST_JOBS && cell < cache->layout.cells; cell++) {
             list.jobs[list.count] = (tq_gpu_job){.cell = cell, .row = moves[cell]};
-            list.count += moves[cell] != 0 && cache->tags[cell] == TQ_TAG_PLAIN;
+            list.count += moves[cell] != 0 && tq_tag_of(cache, cell) == TQ_TAG_PLAIN;
         }
         launch.arguments.list = tq_gpu_send_list(gpu, list.jobs, (size_t)list.count * sizeof *list.jobs);
         tq_gpu_run(gpu, &launch, TQ_KERNEL_turn, (size_t)list.count * (size_t)cache->layout.heads,

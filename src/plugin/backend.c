@@ -1,6 +1,6 @@
 #include "plugin/backend.h"
 
-#include "gpu/open.h"
+#include "plugin/layer.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -62,15 +62,15 @@ static void count_single_token(proxy_backend *self, const host_graph *graph) {
                               self->counted.writes + moved.writes, self->counted.bytes + moved.bytes};
 }
 
-static int report_failure(proxy_backend *self, tq_status status) {
-    const engine_choice *engine = engine_of(self->owner);
+// A batch that fails belongs to its request, and llama.cpp takes its tokens out again. It ignores a shift that fails.
+static int report_failure(proxy_backend *self, tq_status status, graph_review review) {
     if (status == TQ_ERROR_DEVICE) {
-        say("the GPU failed: %s; restart, or set " ENGINE_VARIABLE "=cpu", tq_gpu_problem(engine->gpu));
-    } else if (status == TQ_ERROR_ENGINE) {
-        say("the engine cannot serve heads of this size here; set " ENGINE_VARIABLE "=cpu");
-    } else {
-        say("the cache cannot go on: %s; use a smaller -c or -ub, or -ctk f16 -ctv f16", tq_status_text(status));
+        give_up_on_gpu(self->owner);
     }
+    if (review.shifts > 0) {
+        give_up("cannot shift the cache: %s", tq_status_text(status));
+    }
+    say("a batch failed: %s%s", tq_status_text(status), status == TQ_ERROR_MEMORY ? "; use a smaller -c or -ub" : "");
     return status == TQ_ERROR_MEMORY ? HOST_OUT_OF_MEMORY : HOST_FAILED;
 }
 
@@ -84,13 +84,15 @@ static int compute(host_backend *backend, host_graph *graph) {
         ggml.backend_synchronize(self->inner); // the review may pack one
     }
     graph_review review = {0};
-    context->failure = modes.rpc_server && !recognise_caches(graph) ? TQ_ERROR_MEMORY : review_graph(graph, &review);
-    if (context->failure == TQ_OK && !review_weights(graph, &review)) {
+    context->failure = TQ_OK;
+    if (modes.rpc_server && !recognise_caches(graph)) {
+        return report_failure(self, TQ_ERROR_MEMORY, review);
+    }
+    if (!review_graph(graph, &review) || !review_weights(graph, &review)) {
         return HOST_FAILED;
     }
     int result = HOST_FAILED;
-    if (context->failure == TQ_OK &&
-        note_status(context, step_list_begin(&self->list, graph, review) ? TQ_OK : TQ_ERROR_MEMORY)) {
+    if (note_status(context, step_list_begin(&self->list, graph, review) ? TQ_OK : TQ_ERROR_MEMORY)) {
         note_batch(self, graph);
         self->transfers.moved = (traffic){0};
         result = self->way == ROUTE_INLINE ? compute_inline(&self->list, graph) : compute_in_segments(self, graph);
@@ -98,7 +100,7 @@ static int compute(host_backend *backend, host_graph *graph) {
     if (modes.counting && self->way != ROUTE_INLINE) {
         count_single_token(self, graph);
     }
-    return context->failure == TQ_OK ? result : report_failure(self, (tq_status)context->failure);
+    return context->failure == TQ_OK ? result : report_failure(self, (tq_status)context->failure, review);
 }
 
 // ---- What the stock backend does for us ----

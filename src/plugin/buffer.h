@@ -14,12 +14,12 @@ typedef struct cache_tensor cache_tensor;
 typedef struct {
     tq_cache *cache;
     tq_config config;
+    int sequences;          // that its budget is for
     cache_tensor *sides[2]; // no values under MLA
     size_t bytes;
-    int number;        // among the packed layers of its buffer
-    tq_status failure; // of a call that has no way to report one; the next graph does
-    bool written[2];   // since the last step was observed
-    int last_reader;   // the last node of the present graph that attends to it
+    int number;      // among the packed layers of its buffer
+    bool written[2]; // since the last step was observed
+    int last_reader; // the last node of the present graph that attends to it
 } packed_layer;
 
 struct cache_tensor {
@@ -46,6 +46,7 @@ struct cache_buffer {
     int packed_layers;
     bool imagined; // the host is only estimating sizes, so nothing is allocated or reported
     bool changed;  // since it was last reported
+    bool crowded;  // it has been said that more sequences run than it was made for
     bool settled;  // no tensor was packed or made plain in the present graph
 };
 

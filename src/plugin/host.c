@@ -2,20 +2,39 @@
 
 #include <stdarg.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
+
+#define LATER_OPERATION "GLU"
+enum { MOST_OPERATIONS = 256 };
 
 host_operations host_ops;
 
-void say(const char *format, ...) {
+static void say_line(const char *format, va_list arguments) {
     char line[1024];
-    va_list arguments;
-    va_start(arguments, format);
     vsnprintf(line, sizeof line, format, arguments);
-    va_end(arguments);
     fprintf(stderr, "turboquant: %s\n", line);
 }
 
-static void find_operations(void) {
+void say(const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    say_line(format, arguments);
+    va_end(arguments);
+}
+
+void give_up(const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    say_line(format, arguments);
+    va_end(arguments);
+    // Other threads are still at work, so the program's destructors must not run.
+    fflush(NULL);
+    _Exit(EXIT_FAILURE);
+}
+
+// Returns the name of one that is missing, or NULL.
+static const char *find_operations(void) {
     const struct {
         const char *name;
         int *number;
@@ -40,16 +59,26 @@ static void find_operations(void) {
         {"MUL_MAT_ID", &host_ops.mul_mat_id},
         {"GET_ROWS", &host_ops.get_rows},
     };
-    // ggml_op_name checks no bounds, so the search ends at the last name that we need.
-    size_t found = 0;
-    for (int op = 0; found < sizeof wanted / sizeof *wanted; op++) {
-        for (size_t i = 0; i < sizeof wanted / sizeof *wanted; i++) {
-            if (strcmp(ggml.op_name(op), wanted[i].name) == 0) {
+    enum { WANTED = sizeof wanted / sizeof *wanted };
+    bool found[WANTED] = {false};
+    // ggml_op_name checks no bounds, and nothing tells the count. CUSTOM follows all others that we need, so the
+    // search ends there, or at a later name that every supported release has.
+    const char *name = "";
+    for (int op = 0; op < MOST_OPERATIONS && strcmp(name, "CUSTOM") != 0 && strcmp(name, LATER_OPERATION) != 0; op++) {
+        name = ggml.op_name(op);
+        for (size_t i = 0; i < WANTED; i++) {
+            if (strcmp(name, wanted[i].name) == 0) {
                 *wanted[i].number = op;
-                found++;
+                found[i] = true;
             }
         }
     }
+    for (size_t i = 0; i < WANTED; i++) {
+        if (!found[i]) {
+            return wanted[i].name;
+        }
+    }
+    return NULL;
 }
 
 abi_verdict host_bind(void) {
@@ -57,8 +86,12 @@ abi_verdict host_bind(void) {
     const abi_verdict verdict = abi_bind(why, sizeof why);
     if (verdict == ABI_REFUSED) {
         say("%s", why);
-    } else {
-        find_operations();
+        return verdict;
+    }
+    const char *missing = find_operations();
+    if (missing) {
+        say("its ggml has no operation %s", missing);
+        return ABI_REFUSED;
     }
     return verdict;
 }

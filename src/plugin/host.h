@@ -19,6 +19,10 @@ abi_verdict host_bind(void);
 // One line on standard error, whatever the host's log level.
 TQ_PRINTF(1, 2) void say(const char *format, ...);
 
+// The same, and then ends the process. It is for a cache that is lost, or cannot be made: llama.cpp would go on
+// without it, and answer wrongly or fail every request while it reports good health.
+TQ_PRINTF(1, 2) _Noreturn void give_up(const char *format, ...);
+
 static inline bool is_view_op(const host_tensor *node) {
     return node->op == host_ops.none || node->op == host_ops.view || node->op == host_ops.reshape ||
            node->op == host_ops.permute || node->op == host_ops.transpose;

@@ -1,5 +1,6 @@
 #include "plugin/layer.h"
 
+#include "gpu/open.h"
 #include "plugin/twins.h"
 #include "settings/settings.h"
 #include "system/runtime.h"
@@ -38,6 +39,24 @@ static tq_status take_plain_rows(packed_layer *layer) {
     return status;
 }
 
+void give_up_on_gpu(proxy *owner) {
+    give_up("the GPU failed: %s; restart, or set " ENGINE_VARIABLE "=cpu", tq_gpu_problem(engine_of(owner)->gpu));
+}
+
+void give_up_on_layer(const cache_tensor *entry, const char *work, tq_status status) {
+    const tq_gpu *gpu = engine_of(entry->buffer->owner)->gpu;
+    if (status == TQ_ERROR_DEVICE) {
+        give_up_on_gpu(entry->buffer->owner);
+    }
+    if (status == TQ_ERROR_ENGINE) {
+        give_up("the engine cannot serve heads of this size here; set " ENGINE_VARIABLE "=cpu");
+    }
+    give_up("cannot %s %s: %s%s", work, entry->tensor.name, tq_status_text(status),
+            status != TQ_ERROR_MEMORY ? ""
+            : gpu                     ? " on the GPU; use a smaller -c, -np or -ngl"
+                                      : "; use a smaller -c or -np");
+}
+
 static void note_change(cache_buffer *buffer) {
     buffer->changed = true;
     buffer->settled = false;
@@ -51,7 +70,7 @@ static void give_to_layer(cache_tensor *entry, packed_layer *layer, tq_side side
     }
 }
 
-tq_status layer_pack(cache_tensor *keys, cache_tensor *values, tq_config shape, int model_layers) {
+void layer_pack(cache_tensor *keys, cache_tensor *values, tq_config shape, int model_layers) {
     proxy *owner = keys->buffer->owner;
     packed_layer made = {.config = shape, .sides = {keys, values}, .number = keys->buffer->packed_layers};
     tq_config *config = &made.config;
@@ -59,17 +78,22 @@ tq_status layer_pack(cache_tensor *keys, cache_tensor *values, tq_config shape, 
                    model_layers);
     config->cells = cell_count(keys);
     config->engine = engine_of(owner)->name;
+    made.sequences = keys->tensor.ne[2] > 1 ? (int)keys->tensor.ne[2] : unified_sequences();
+    if (config->cells > TQ_MAX_CELLS) {
+        give_up("a cache of %d cells is past the limit of %d; use a smaller -c", config->cells, TQ_MAX_CELLS);
+    }
     if (keys->rope.offset >= (values ? 0 : shape.value_size) && keys->rope.offset + keys->rope.size <= shape.key_size) {
         config->rope = keys->rope;
     }
-    tq_status status = tq_cache_size(config, &made.bytes);
+    tq_status status = tq_cache_size_for(config, made.sequences, &made.bytes);
     if (status == TQ_ERROR_SHAPE || (!values && config->key_type == TQ_F16)) {
         const char *reason = status == TQ_OK ? "under MLA only -ctk counts, and it is f16" : tq_status_text(status);
         layer_keep_plain(keys, "%s", reason);
         layer_keep_plain(values ? values : keys, "%s", reason);
-        return TQ_OK;
+        return;
     }
-    status = status == TQ_OK && !keys->buffer->imagined ? tq_cache_create(config, &made.cache) : status;
+    status =
+        status == TQ_OK && !keys->buffer->imagined ? tq_cache_create_for(config, made.sequences, &made.cache) : status;
     for (tq_side side = TQ_KEYS; made.cache && side <= TQ_VALUES && made.sides[side]; side++) {
         twin_take_back(made.sides[side]);
     }
@@ -78,8 +102,7 @@ tq_status layer_pack(cache_tensor *keys, cache_tensor *values, tq_config shape, 
     }
     packed_layer *layer = status == TQ_OK ? malloc(sizeof *layer) : NULL;
     if (!layer) {
-        tq_cache_destroy(made.cache);
-        return status == TQ_OK ? TQ_ERROR_MEMORY : status;
+        give_up_on_layer(keys, "pack", status == TQ_OK ? TQ_ERROR_MEMORY : status);
     }
     *layer = made;
     give_to_layer(keys, layer, TQ_KEYS);
@@ -88,7 +111,6 @@ tq_status layer_pack(cache_tensor *keys, cache_tensor *values, tq_config shape, 
     }
     keys->buffer->packed_layers++;
     note_change(keys->buffer);
-    return TQ_OK;
 }
 
 void layer_destroy(packed_layer *layer) {
@@ -104,7 +126,6 @@ void layer_destroy(packed_layer *layer) {
 
 void layer_clear(packed_layer *layer) {
     tq_cache_clear(layer->cache);
-    layer->failure = TQ_OK;
     layer->written[TQ_KEYS] = layer->written[TQ_VALUES] = false;
 }
 
@@ -119,7 +140,11 @@ void layer_keep_plain(cache_tensor *entry, const char *reason, ...) {
     note_change(entry->buffer);
     packed_layer *layer = entry->layer;
     for (tq_side side = TQ_KEYS; layer && side <= TQ_VALUES && layer->sides[side]; side++) {
-        tq_cache_export(layer->cache, side, 0, layer->config.cells, plain_row(layer->sides[side], 0));
+        const tq_status status =
+            tq_cache_export(layer->cache, side, 0, layer->config.cells, plain_row(layer->sides[side], 0));
+        if (status != TQ_OK) {
+            give_up_on_layer(layer->sides[side], "unpack", status);
+        }
         layer->sides[side]->touched = true;
         memmove(layer->sides[side]->plain_reason, entry->plain_reason, sizeof entry->plain_reason);
     }
@@ -150,6 +175,16 @@ static void report_plain(const cache_buffer *buffer) {
     }
 }
 
+void report_crowding(const packed_layer *layer) {
+    cache_buffer *buffer = layer->sides[TQ_KEYS]->buffer;
+    if (layer->cache && layer->cache->running > layer->sequences && !buffer->crowded) {
+        buffer->crowded = true;
+        say("%d sequences run in a cache made for %d, so each keeps fewer precise tokens; set " SEQUENCES_VARIABLE
+            " to the number of slots",
+            layer->cache->running, layer->sequences);
+    }
+}
+
 void report_buffer(cache_buffer *buffer) {
     const packed_layer *example = NULL;
     bool undecided = false;
@@ -172,11 +207,15 @@ void report_buffer(cache_buffer *buffer) {
     buffer->changed = false;
     if (example) {
         const proxy *owner = buffer->owner;
-        say("K %s, V %s, %d cells, %.1f MiB, %.2f bits/value (f16: %.1f MiB), engine %s, host %s",
+        char sequences[32] = "";
+        if (example->sequences > 1) {
+            snprintf(sequences, sizeof sequences, ", %d sequences", example->sequences);
+        }
+        say("K %s, V %s, %d cells, %.1f MiB, %.2f bits/value (f16: %.1f MiB), engine %s, host %s%s",
             tq_type_name(owner->types[TQ_KEYS]),
             tq_type_name(owner->types[example->sides[TQ_VALUES] ? TQ_VALUES : TQ_KEYS]), example->config.cells,
             bytes / MIB, bytes * 8 / values, values * 2 / MIB, tq_engine_resolve(example->config.engine),
-            ggml.backend_dev_name(owner->inner));
+            ggml.backend_dev_name(owner->inner), sequences);
     }
     report_plain(buffer);
 }

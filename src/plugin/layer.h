@@ -4,11 +4,17 @@
 #include "plugin/buffer.h"
 
 // Packs two plain tensors, with the rows that they hold. `values` is NULL under MLA. A shape that the library lacks
-// leaves them plain. `shape` needs no types or cells.
-tq_status layer_pack(cache_tensor *keys, cache_tensor *values, tq_config shape, int model_layers);
+// leaves them plain. `shape` needs no types or cells. A cache that cannot be made ends the process.
+void layer_pack(cache_tensor *keys, cache_tensor *values, tq_config shape, int model_layers);
 
 // Leaves the tensor as f16 for good. If it was packed, its layer is expanded first.
 TQ_PRINTF(2, 3) void layer_keep_plain(cache_tensor *entry, const char *reason, ...);
+
+// Ends the process with the cause of the GPU's failure.
+_Noreturn void give_up_on_gpu(proxy *owner);
+
+// Ends the process, since some `work` on the tensor failed and its rows are lost.
+_Noreturn void give_up_on_layer(const cache_tensor *entry, const char *work, tq_status status);
 
 void layer_clear(packed_layer *layer);
 
@@ -17,3 +23,6 @@ void layer_destroy(packed_layer *layer);
 
 // Prints the report line once the buffer's tensors have been decided, and again if that changes.
 void report_buffer(cache_buffer *buffer);
+
+// Says once that more sequences run together than the cache has windows for.
+void report_crowding(const packed_layer *layer);

@@ -64,7 +64,7 @@ static void rule_out_other_uses(const host_graph *graph) {
     }
 }
 
-static tq_status pack_attended_layers(const host_graph *graph) {
+static void pack_attended_layers(const host_graph *graph) {
     int model_layers = 0;
     for (int i = 0; i < graph->n_nodes; i++) {
         attention_match match;
@@ -79,22 +79,34 @@ static tq_status pack_attended_layers(const host_graph *graph) {
             layer_keep_plain(match.values ? match.values : match.keys, "%s", reason);
         } else if (!match.keys->layer) {
             model_layers = model_layers ? model_layers : count_model_layers(graph);
-            const tq_status status = layer_pack(match.keys, match.values, match.shape, model_layers);
-            if (status != TQ_OK) {
-                return status;
-            }
+            layer_pack(match.keys, match.values, match.shape, model_layers);
         }
     }
-    return TQ_OK;
 }
 
-tq_status review_graph(const host_graph *graph, graph_review *review) {
+// A node that attends to a packed layer or writes to one. Says which limit it is past, if any.
+static bool is_within_limits(const host_tensor *node) {
+    const bool attends = node->op == host_ops.flash_attention;
+    const host_tensor *rows = node->src[0];
+    const int64_t tokens = attends ? rows->ne[1] * rows->ne[3] : rows->ne[1];
+    if (attends && rows->ne[2] > TQ_MAX_HEADS) {
+        give_up("this model has %lld heads, and the limit is %d; use a stock cache type", (long long)rows->ne[2],
+                TQ_MAX_HEADS);
+    }
+    if (tokens > TQ_MAX_BATCH) {
+        say("a batch of %lld tokens is past the limit of %d; use a smaller -ub", (long long)tokens, TQ_MAX_BATCH);
+    }
+    return tokens <= TQ_MAX_BATCH;
+}
+
+bool review_graph(const host_graph *graph, graph_review *review) {
     rule_out_other_uses(graph);
-    tq_status status = pack_attended_layers(graph);
+    pack_attended_layers(graph);
+    bool can_run = true;
     cache_buffer *buffers[MOST_BUFFERS];
     int buffer_count = 0;
     *review = (graph_review){0};
-    for (int i = 0; i < graph->n_nodes && status == TQ_OK; i++) {
+    for (int i = 0; i < graph->n_nodes && can_run; i++) {
         const host_tensor *node = graph->nodes[i];
         const bool attends = node->op == host_ops.flash_attention;
         cache_tensor *entry = is_computed(node) ? cache_tensor_of(attends ? node->src[ATTEND_K] : node) : NULL;
@@ -111,15 +123,17 @@ tq_status review_graph(const host_graph *graph, graph_review *review) {
         entry->touched |= !entry->layer && !attends;
         if (entry->layer) {
             entry->layer->last_reader = attends ? i : entry->layer->last_reader;
-            status = entry->layer->failure;
+            const bool shifts = !attends && node->op != host_ops.set_rows;
+            can_run = shifts || entry->buffer->imagined || is_within_limits(node);
             review->cache_nodes++;
-            review->shifts += !attends && node->op != host_ops.set_rows;
+            review->shifts += shifts;
+            report_crowding(entry->layer);
         }
     }
     for (int i = 0; i < buffer_count; i++) {
         report_buffer(buffers[i]);
     }
-    return status;
+    return can_run;
 }
 
 bool review_weights(const host_graph *graph, graph_review *review) {

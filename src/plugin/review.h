@@ -11,7 +11,8 @@ typedef struct {
 } graph_review;
 
 // Afterwards every node that touches a packed tensor is a write, attention or part of a shift.
-tq_status review_graph(const host_graph *graph, graph_review *review);
+// Returns false, and says why, if its batch is too large.
+bool review_graph(const host_graph *graph, graph_review *review);
 
 // Returns false, after saying why, if the graph does something with TQ weights that we cannot.
 bool review_weights(const host_graph *graph, graph_review *review);

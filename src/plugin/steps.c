@@ -107,8 +107,9 @@ void run_attend(host_tensor *node, int index, int count, void *data) {
     if (atomic_fetch_add(&self->workers_done, 1) + 1 < count) {
         return;
     }
-    note_status(self->context, tq_cache_observe(self->layer->cache, &attention));
-    self->layer->written[TQ_KEYS] = self->layer->written[TQ_VALUES] = false;
+    // A batch that is not observed now is before the next one, so that failed batches cannot fill the window.
+    const bool observed = note_status(self->context, tq_cache_observe(self->layer->cache, &attention));
+    self->layer->written[TQ_KEYS] = self->layer->written[TQ_VALUES] = !observed;
     if (self->context->failure != TQ_OK) {
         // The graph runs on before it can fail, and some operations abort on NaN.
         memset(self->original->data, 0, ggml.nbytes(self->original));

@@ -37,9 +37,9 @@ size_t survey_tensors(host_buffer_type *type, host_tensor **tensors, int count) 
             printf(SURVEY_PLAIN_LINE " %d %d\n", (int)(tensor->ne[1] * tensor->ne[2]), (int)tensor->nb[1]);
         } else if (entry->side == TQ_KEYS) {
             const tq_config *config = &entry->layer->config;
-            printf(SURVEY_LAYER_LINE " %d %d %d %d %d %d %d\n", config->cells, entry->layer_number, config->heads,
-                   config->key_size, config->value_size, config->values_in_keys,
-                   engine_of(owner_of(type))->gpu != NULL);
+            printf(SURVEY_LAYER_LINE " %d %d %d %d %d %d %d %d\n", config->cells, entry->layer_number, config->heads,
+                   config->key_size, config->value_size, config->values_in_keys, engine_of(owner_of(type))->gpu != NULL,
+                   entry->layer->sequences);
         }
     }
     return other_bytes;

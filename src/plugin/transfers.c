@@ -1,5 +1,6 @@
 #include "plugin/transfers.h"
 
+#include "plugin/layer.h"
 #include "plugin/twins.h"
 
 #include <stdio.h>
@@ -21,9 +22,8 @@ static bool is_named_after_cache(const host_tensor *tensor) {
 }
 
 // ggml gives these calls no way to fail, and a model with weights missing must not run.
-static _Noreturn void give_up(const host_tensor *tensor, tq_status status) {
-    say("cannot keep %s on the GPU: %s; use a smaller -ngl", tensor->name, tq_status_text(status));
-    exit(EXIT_FAILURE);
+static _Noreturn void give_up_on_weights(const host_tensor *tensor, tq_status status) {
+    give_up("cannot keep %s on the GPU: %s; use a smaller -ngl", tensor->name, tq_status_text(status));
 }
 
 // Returns false if the bytes are not a whole tensor of TQ weights.
@@ -40,7 +40,7 @@ static bool load_weights(cache_tensor *entry, const uint8_t *data, size_t size) 
                                  : tq_gpu_weights_load(engine_of(entry->buffer->owner)->gpu, shape,
                                                        (size_t)(tensor->ne[2] * tensor->ne[3]), data, &entry->weights);
     if (status != TQ_OK) {
-        give_up(tensor, status);
+        give_up_on_weights(tensor, status);
     }
     return true;
 }
@@ -52,14 +52,14 @@ static void transfer_plain(const host_tensor *tensor, cache_tensor *entry, uint8
         return;
     }
     if (entry && entry->weights.gpu) {
-        give_up(tensor, TQ_ERROR_ARGUMENT);
+        give_up_on_weights(tensor, TQ_ERROR_ARGUMENT);
     }
     // Rows of a cache wait in ordinary memory until a graph shows where they belong.
     const bool waits = entry ? !entry->twin.buffer : is_named_after_cache(tensor);
     if (!waits && !part->whole->owner->on_cpu) {
         host_tensor stock = *tensor;
         if (!point_at_stock(&stock, part, entry)) {
-            give_up(tensor, TQ_ERROR_MEMORY);
+            give_up_on_weights(tensor, TQ_ERROR_MEMORY);
         }
         stock.view_src = NULL;
         stock.view_offs = 0;
@@ -102,7 +102,10 @@ static void transfer(const host_tensor *tensor, uint8_t *data, size_t offset, si
         }
         free(whole);
     }
-    entry->layer->failure = status != TQ_OK ? status : entry->layer->failure;
+    // llama.cpp cannot be told, and would go on with a sequence or a saved state that is wrong.
+    if (status != TQ_OK) {
+        give_up_on_layer(entry, writing ? "restore" : "save", status);
+    }
 }
 
 static void set_tensor(host_buffer *buffer, host_tensor *tensor, const void *data, size_t offset, size_t size) {
@@ -152,10 +155,14 @@ static void get_tensors(host_buffer *buffer, const host_tensor *const *tensors, 
     run_on_threads(threads_for(buffer), transfer_share, &list);
 }
 
+// Whole rows, since a packed tensor takes a part of one as a new token.
+static size_t piece_for(const cache_tensor *entry) {
+    return entry ? (COPY_BYTES / row_bytes(entry) + 1) * row_bytes(entry) : COPY_BYTES;
+}
+
 // In pieces, since ggml's own fallback would hold the whole tensor as f16.
 static bool copy_tensor(host_buffer *buffer, const host_tensor *from, host_tensor *to) {
-    const cache_tensor *entry = entry_for(to) ? entry_for(to) : entry_for(from);
-    const size_t piece = entry ? (COPY_BYTES / row_bytes(entry) + 1) * row_bytes(entry) : COPY_BYTES;
+    const size_t piece = piece_for(entry_for(to) ? entry_for(to) : entry_for(from));
     const size_t size = ggml.nbytes(from);
     void *data = malloc(piece);
     for (size_t offset = 0; data && offset < size; offset += piece) {
@@ -169,11 +176,16 @@ static bool copy_tensor(host_buffer *buffer, const host_tensor *from, host_tenso
 }
 
 static void fill_tensor(host_buffer *buffer, host_tensor *tensor, uint8_t value, size_t offset, size_t size) {
-    uint8_t piece[1 << 16];
-    memset(piece, value, sizeof piece);
-    for (size_t done = 0; done < size; done += sizeof piece) {
-        set_tensor(buffer, tensor, piece, offset + done, TQ_MIN(size - done, sizeof piece));
+    const size_t piece = TQ_MIN(piece_for(entry_for(tensor)), size);
+    void *data = malloc(piece + 1);
+    if (!data) {
+        give_up("cannot clear %s: %s", tensor->name, tq_status_text(TQ_ERROR_MEMORY));
     }
+    memset(data, value, piece);
+    for (size_t done = 0; done < size; done += piece) {
+        set_tensor(buffer, tensor, data, offset + done, TQ_MIN(size - done, piece));
+    }
+    free(data);
 }
 
 void add_transfers(host_buffer_table *table) {

@@ -40,11 +40,30 @@ int parse_pair_list(const char *list, type_pair pairs[MOST_DEVICES]) {
     return count;
 }
 
+// -1 unless the text is a whole number up to `most`.
+static int parse_count(const char *text, int most) {
+    char *end = NULL;
+    const long count = strtol(text, &end, 10);
+    return end[strspn(end, " \t\r\n")] || count < 0 || count > most ? -1 : (int)count;
+}
+
 int layer_policy(void) {
     const char *text = getenv(LAYER_POLICY_VARIABLE);
-    char *end = NULL;
-    const long mode = text ? strtol(text, &end, 10) : 0;
-    return (end && end[strspn(end, " \t\r\n")]) || mode < 0 || mode > 1000 ? -1 : (int)mode;
+    return text ? parse_count(text, 1000) : 0;
+}
+
+int parse_sequences(const char *text) {
+    const int count = text ? parse_count(text, TQ_MAX_CELLS) : 0;
+    return count > 0 ? count : 0;
+}
+
+int unified_sequences(void) {
+    const int ours = parse_sequences(getenv(SEQUENCES_VARIABLE));
+    const int stock = parse_sequences(getenv("LLAMA_ARG_N_PARALLEL"));
+    if (ours > 0) {
+        return ours;
+    }
+    return stock > 0 ? stock : TQ_USUAL_SEQUENCES;
 }
 
 // The modes are those of TheTom/llama-cpp-turboquant.

@@ -8,7 +8,9 @@
 #define DISPLACED_BACKEND_VARIABLE "TURBOQUANT_NEXT_BACKEND" // what GGML_BACKEND_PATH named before us
 #define SURVEY_VARIABLE "TURBOQUANT_SURVEY"  // makes the plug-in print these lines while the host estimates memory:
 #define SURVEY_PLAIN_LINE "turboquant-plain" // cells, bytes per cell
-#define SURVEY_LAYER_LINE "turboquant-layer" // cells, layer, heads, key size, value size, 1 under MLA, 1 on a GPU
+#define SURVEY_LAYER_LINE                                                                                              \
+    "turboquant-layer" // cells, layer, heads, key size, value size, 1 under MLA, 1 on a GPU, sequences
+#define SEQUENCES_VARIABLE "TURBOQUANT_SEQUENCES" // that share a unified cache, which does not show how many do
 #define LAYER_POLICY_VARIABLE "TURBO_LAYER_ADAPTIVE"
 
 #define WEIGHTS_VARIABLE "TURBOQUANT_WEIGHTS"       // set if a model has TQ weights
@@ -46,7 +48,13 @@ int parse_pair_list(const char *list, type_pair pairs[MOST_DEVICES]);
 // The mode that TURBO_LAYER_ADAPTIVE names: 0 if it is unset, and -1 if it is no number.
 int layer_policy(void);
 
-// The types of one layer of a model under that mode.
+// The count in a text such as the value of -np, or 0 if it has none, as for "auto".
+int parse_sequences(const char *text);
+
+// The sequences that the environment says will share a unified cache.
+int unified_sequences(void);
+
+// The types of one layer of a model under the mode of TURBO_LAYER_ADAPTIVE.
 type_pair layer_types(type_pair asked, int layer, int layers);
 
 // Fills in the types, the engine and the switches that the environment sets.

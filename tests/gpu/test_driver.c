@@ -148,6 +148,28 @@ static void a_failure_later_on_is_returned_by_every_call(void **state) {
     rig_destroy(host);
 }
 
+static void a_batch_that_finds_no_memory_fails_alone(void **state) {
+    enum { BATCH = 8 * TQ_USUAL_BATCH };
+    rig *host = rig_create((rig_options){.config = {TQ_TURBO3, TQ_TURBO3, 2 * BATCH, .engine = new_name()}});
+    static int32_t cells[BATCH];
+    for (int i = 0; i < BATCH; i++) {
+        cells[i] = BATCH + i;
+    }
+    rig_fill(host, 1, 300, 100);
+    const double before = rig_probe_error(host, 0);
+    setenv("DOUBLE_MEMORY", "1", 1);
+    assert_int_equal(tq_cache_claim(host->cache, cells, BATCH), TQ_ERROR_MEMORY);
+    assert_ok(tq_mask_begin(host->mask, &(tq_mask_source){.slices = 1, .tokens = BATCH, .columns = 2 * BATCH}));
+    host->attention.token_stride = 0;
+    host->attention.output = host->output =
+        fresh(host->output, BATCH * rig_output_size(host) / (size_t)host->tokens, sizeof(float));
+    assert_int_equal(tq_attend(host->cache, &host->attention, (tq_worker){host->workspace, 0, 1}), TQ_ERROR_MEMORY);
+    reset(state);
+    assert_true(rig_probe_error(host, 0) == before);
+    rig_fill(host, 1, 300, 100);
+    rig_destroy(host);
+}
+
 static void a_cache_too_large_for_the_device_is_refused_and_harms_nothing(void **state) {
     (void)state;
     tq_config config = {TQ_TURBO3, TQ_TURBO3, 1 << 24, 8, 128, 128, .engine = new_name()};
@@ -195,6 +217,7 @@ int main(void) {
         cmocka_unit_test_teardown(a_device_that_fails_at_start_up_says_why, reset),
         cmocka_unit_test_teardown(the_check_at_start_up_catches_each_kernel_that_is_wrong, reset),
         cmocka_unit_test_teardown(a_failure_later_on_is_returned_by_every_call, reset),
+        cmocka_unit_test_teardown(a_batch_that_finds_no_memory_fails_alone, reset),
         cmocka_unit_test_teardown(a_cache_too_large_for_the_device_is_refused_and_harms_nothing, reset),
         cmocka_unit_test_teardown(a_device_is_found_by_number_address_or_name, reset),
         cmocka_unit_test_teardown(compiled_kernels_are_kept, reset),

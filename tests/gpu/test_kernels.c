@@ -14,7 +14,7 @@ static tq_gpu *gpu;
 // Moves a cache's tiles to the CPU, whose engine then works on the same tables.
 static tq_mirror *move_to_cpu(tq_cache *cache, uint8_t *kept[2]) {
     tq_mirror *mirror = cache->mirror;
-    assert_ok(tq_settle(cache, true));
+    assert_ok(tq_settle(cache));
     tq_gpu_enter(gpu);
     for (tq_side side = TQ_KEYS; side <= TQ_VALUES; side++) {
         kept[side] = cache->tiles[side];
@@ -65,20 +65,19 @@ static void compare_unpacked(rig *host) {
 }
 
 static void compare(rig *host, int tokens) {
-    assert_ok(tq_settle(host->cache, false));
-    saved_sequence saved = rig_save(host, 0);
+    const decoded_rows decoded = decode_rows(host);
     rig_probe(host, 0, tokens);
     float *found = rig_copy_output(host);
     uint8_t *kept[2];
     tq_mirror *mirror = move_to_cpu(host->cache, kept);
     rig_attend(host);
-    saved_sequence reference = rig_save(host, 0);
+    const decoded_rows reference = decode_rows(host);
     move_to_gpu(host->cache, mirror, kept);
     assert_below(relative_distance(found, host->output, rig_output_size(host)), KERNEL_ERROR);
     compare_unpacked(host);
-    assert_same_rows(host, &saved, &reference);
-    saved_free(&saved);
-    saved_free(&reference);
+    assert_same_rows(host, decoded, reference);
+    decoded_free(decoded);
+    decoded_free(reference);
     free(found);
 }
 

@@ -29,17 +29,18 @@ def double_of(engine):
     return {"LD_LIBRARY_PATH": folder, "GGML_BACKEND_PATH": folder / "libbackend.so", "DOUBLE_KIND": kind}
 
 
-Report = namedtuple("Report", "keys values cells mib bits f16_mib engine host")
+Report = namedtuple("Report", "keys values cells mib bits f16_mib engine host sequences")
 REPORT_LINE = re.compile(
     r"turboquant: K (\S+), V (\S+), (\d+) cells, ([\d.]+) MiB, ([\d.]+) bits/value "
-    r"\(f16: ([\d.]+) MiB\), engine (\w+), host (\w+)$",
+    r"\(f16: ([\d.]+) MiB\), engine (\w+), host (\w+)(?:, (\d+) sequences)?$",
     re.MULTILINE,
 )
 
 
 def reports(log):
     return [
-        Report(k, v, int(c), float(m), float(b), float(f), e, h) for k, v, c, m, b, f, e, h in REPORT_LINE.findall(log)
+        Report(k, v, int(c), float(m), float(b), float(f), e, h, int(s or 1))
+        for k, v, c, m, b, f, e, h, s in REPORT_LINE.findall(log)
     ]
 
 

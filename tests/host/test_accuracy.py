@@ -29,7 +29,7 @@ def measure(texts):
 def test_error_falls_with_every_half_bit_and_turbo3_beats_stock_q4_0(measure):
     errors = [measure(name) for name in ("turbo2", "turbo2.5", "turbo3", "turbo3.5", "turbo4")]
     assert errors == sorted(errors, reverse=True)
-    assert measure("turbo3") < 0.25 * measure(stock="q4_0")
+    assert measure("turbo3") < 0.10 * measure(stock="q4_0")  # as the README claims
 
 
 @pytest.mark.parametrize(
@@ -71,6 +71,15 @@ def test_an_odd_first_request_costs_nothing_lasting(measure, texts, start):
         ours.remove(1)
         error = steady_divergence(stock.feed(texts[0][:TOKENS], MEASURED), ours.feed(texts[0][1:TOKENS], MEASURED))
     assert error < 1.3 * measure("turbo3")
+
+
+def test_a_token_that_is_repeated_many_times_still_leaves_turbo3_well_ahead_of_q4_0(texts):
+    def logits(packed="", **options):
+        with Context(packed, **options) as context:
+            return context.feed([*texts[0][:30], *context.tokenize(" a" * 750), *texts[0][30:230]], 200)
+
+    reference = logits()
+    assert steady_divergence(reference, logits("turbo3")) < 0.5 * steady_divergence(reference, logits(stock="q4_0"))
 
 
 def test_llama_perplexity_runs_packed_within_the_budget(tmp_path):

@@ -98,7 +98,8 @@ def test_a_cache_that_cannot_be_packed_stays_right_and_says_why(architectures, t
     assert re.search(f"cache tensors stay uncompressed .*{reason}", capfd.readouterr().err)
 
 
-def test_llama_cpps_own_suite_passes_with_as_many_cases_as_in_stock(architectures):
+def test_llama_cpps_own_suite_passes_with_as_many_cases_as_in_stock(architectures, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # the suite leaves logs in its working folder
     result = run("test-llama-context --models", architectures, "-ctk turbo3 -ctv turbo3 -fa on")
     assert len(re.findall(r"mOK\b", result.stdout)) == 2022
     assert len(reports(result.stderr)) > 1000
@@ -108,7 +109,7 @@ def test_size_agrees_with_the_report_line_on_every_architecture(architectures):
     def disagreement(model):
         (predicted,) = [
             t["bytes"]
-            for t in json.loads(run("size --json -c 2048 -m", model).stdout)["types"]
+            for t in json.loads(run("size --json -c 2048 -np 1 -m", model).stdout)["types"]
             if t["type"] == "turbo3"
         ]
         log = run(

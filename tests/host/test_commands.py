@@ -60,12 +60,12 @@ def test_eval_removes_its_files_on_ctrl_c(tmp_path):
 
 
 def test_size_finds_the_longest_context_that_fits():
-    answer = json.loads(run("size --json --memory 1G -m", MODEL).stdout)
+    answer = json.loads(run("size --json --memory 1G -np 1 -m", MODEL).stdout)
     types = {row["type"]: row for row in answer["types"]}
     assert (answer["context"], types["f16"]["bytes"]) == (8192, 180 << 20)
     longest = types["turbo3"]["longest_context"]
     assert longest > 3 * types["f16"]["longest_context"]
-    there = json.loads(run(f"size --json -c {longest} -m", MODEL).stdout)
+    there = json.loads(run(f"size --json -c {longest} -np 1 -m", MODEL).stdout)
     (cache,) = [row["bytes"] for row in there["types"] if row["type"] == "turbo3"]
     assert cache + there["other_bytes"] == pytest.approx(1 << 30, rel=0.02)
     log = run(f"llama-completion -no-cnv -p hi -n 1 -c {longest} -ctk turbo3 -ctv turbo3 -m", MODEL).stderr

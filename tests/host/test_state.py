@@ -96,6 +96,24 @@ def test_twenty_saves_and_restores_do_not_drift(texts):
         assert largest_move(before, ours.probe(texts[0][900:901])) < 0.1
 
 
+def test_restores_in_new_contexts_add_no_error_even_after_a_shift(texts):
+    def logits(packed, restores):
+        context = Context(packed)
+        context.feed(texts[0][:900])
+        context.cut(4, 200)
+        context.feed(texts[0][900:901])
+        for _ in range(restores):
+            with context:
+                state = context.save()
+            context = Context(packed)
+            assert context.restore(state)
+        with context:
+            return context.feed(texts[0][901:1101], 200)
+
+    reference = logits("", 0)
+    assert steady_divergence(reference, logits("turbo3", 12)) < 1.2 * steady_divergence(reference, logits("turbo3", 0))
+
+
 @pytest.mark.parametrize(
     "source, target", [("", "turbo3"), ("turbo3", ""), ("turbo3", "turbo3"), ("turbo4", "q8_0-turbo3")]
 )

@@ -26,6 +26,10 @@ static int query_heads(const rig *host) {
     return host->options.config.heads * host->options.gqa;
 }
 
+static int count_of(rig_set sequences) {
+    return __builtin_popcountll((uint64_t)sequences) + __builtin_popcountll((uint64_t)(sequences >> 64));
+}
+
 static int or_default(int value, int fallback) {
     return value ? value : fallback;
 }
@@ -41,11 +45,13 @@ rig *rig_create(rig_options options) {
     config->engine = config->engine ? config->engine : getenv("TEST_ENGINE");
     options.direct |= getenv("TEST_DIRECT") != NULL;
     options.gqa = or_default(options.gqa, 2);
+    options.sequences = or_default(options.sequences, TQ_USUAL_SEQUENCES);
+    options.streams = or_default(options.streams, 1);
     options.workers = or_default(options.workers, 1);
 
     rig *host = fresh(NULL, 1, sizeof *host);
     host->options = options;
-    assert_ok(tq_cache_create(config, &host->cache));
+    assert_ok(tq_cache_create_for(config, options.sequences, &host->cache));
     assert_ok(tq_workspace_create(RIG_WORKERS, &host->workspace));
     assert_ok(tq_mask_create(&host->mask));
     host->members = fresh(NULL, (size_t)config->cells, sizeof *host->members);
@@ -54,13 +60,13 @@ rig *rig_create(rig_options options) {
     host->values = fresh(NULL, (size_t)config->cells * row_size(host, TQ_VALUES), sizeof(float));
     const int pairs = config->rope.size / 2;
     for (int pair = 0; pair < pairs; pair++) {
-        host->frequencies[pair] = pair + 1 == pairs ? 0 : powf(1e5F, -(float)pair / (float)pairs);
+        host->frequencies[pair] = pair + 1 == pairs || options.still_keys ? 0 : powf(1e5F, -(float)pair / (float)pairs);
     }
     for (int head = 0; head < query_heads(host); head++) {
         host->sinks[head] = 6 + gaussian((uint64_t)head);
     }
     for (int sequence = 0; sequence < RIG_SEQUENCES; sequence++) {
-        host->key_factor[sequence] = host->value_factor[sequence] = 1;
+        host->key_factor[sequence] = host->value_factor[sequence] = host->key_spread[sequence] = 1;
     }
     return host;
 }
@@ -86,10 +92,18 @@ void rig_destroy(rig *host) {
     }
 }
 
+void rig_restart(rig *host) {
+    check_bookkeeping(host->cache);
+    tq_cache_destroy(host->cache);
+    assert_ok(tq_cache_create_for(&host->options.config, host->options.sequences, &host->cache));
+    memset(host->members, 0, (size_t)host->options.config.cells * sizeof *host->members);
+    memset(host->next_position, 0, sizeof host->next_position);
+}
+
 // ---- Rows ----
 
 // Written apart from the library's, so that a wrong sign there would show.
-static void turn(const rig *host, int distance, float *row, int heads) {
+void rig_turn(const rig *host, int distance, float *row, int heads) {
     const tq_config *config = &host->options.config;
     const int pairs = config->rope.size / 2;
     for (int pair = 0; pair < pairs; pair++) {
@@ -110,7 +124,7 @@ static void make_turned_row(const rig *host, bool is_key, int sequence, int posi
     const tq_rope rope = options->config.rope;
     const int size = options->config.key_size;
     const int heads = is_key ? options->config.heads : query_heads(host);
-    const uint64_t token = tq_mix((uint64_t)sequence << 40 | (uint64_t)position << 1 | is_key);
+    const uint64_t token = tq_mix((uint64_t)sequence << 40 | (uint64_t)position << 1 | is_key) ^ host->text[sequence];
     for (int i = 0; i < heads * size; i++) {
         const int channel = i % size - rope.offset;
         const bool turns = channel >= 0 && channel < rope.size;
@@ -120,18 +134,20 @@ static void make_turned_row(const rig *host, bool is_key, int sequence, int posi
         const float spread = channel < 0 ? 1 : exp2f(0.6F * gaussian(traits));
         const float gain = turns && pair % 11 == 3 && options->outlier_gain > 0 ? options->outlier_gain : 1;
         const float mean = is_key && channel >= 0 ? gaussian(traits + (uint64_t)i) : 0;
-        row[i] = (gaussian(token + (uint64_t)i) + mean) * spread * (is_key ? gain : 1 / gain);
+        row[i] = (gaussian(token + (uint64_t)i) * (is_key ? host->key_spread[sequence] : 1) + mean) * spread *
+                 (is_key ? gain : 1 / gain);
         const float bias = is_key ? options->key_bias + host->key_lift[sequence] : options->query_bias;
         row[i] += turns && pair + 1 == rope.size / 2 ? bias : 0;
         row[i] *= is_key ? host->key_factor[sequence] : 1;
     }
-    turn(host, position, row, heads);
+    rig_turn(host, position, row, heads);
 }
 
 static void make_rows(rig *host, int sequence, int position, int cell) {
     const tq_config *config = &host->options.config;
     make_turned_row(host, true, sequence, position, exact_row(host, TQ_KEYS, cell));
-    const uint64_t token = tq_mix(~((uint64_t)sequence << 40 | (uint64_t)position));
+    const int word = host->period[sequence] > 0 ? position % host->period[sequence] : position;
+    const uint64_t token = tq_mix(~((uint64_t)sequence << 40 | (uint64_t)word)) ^ host->text[sequence];
     for (int i = 0; i < config->heads * config->value_size; i++) {
         const float in_key = exact_row(
             host, TQ_KEYS, cell)[i / config->value_size * config->key_size + i % config->value_size % config->key_size];
@@ -199,7 +215,28 @@ static float mask_value(const rig *host, int token, int cell) {
     return !seen ? -INFINITY : host->options.alibi_bias > 0 ? -(float)abs(distance) : 0;
 }
 
-static void build_mask(rig *host, uint32_t sequences) {
+// A slice for each sequence, over its stream's cells.
+static void build_stream_mask(rig *host, rig_set sequences) {
+    const int columns = stream_cells(host);
+    const int tokens = host->tokens / count_of(sequences);
+    host->mask_values = fresh(host->mask_values, (size_t)columns * (size_t)host->tokens, sizeof *host->mask_values);
+    for (int i = 0; i < host->tokens * columns; i++) {
+        const int cell = first_cell_of(host, host->token_sequences[i / columns]) + i % columns;
+        host->mask_values[i] = tq_float_to_half(mask_value(host, i / columns, cell));
+    }
+    const tq_mask_source source = {.slices = count_of(sequences),
+                                   .tokens = tokens,
+                                   .columns = columns,
+                                   .values = host->mask_values,
+                                   .token_stride = (size_t)columns,
+                                   .slice_stride = (size_t)columns * (size_t)tokens,
+                                   .first_cell = first_cell_of(host, host->token_sequences[0]),
+                                   .slice_cells = columns};
+    assert_ok(tq_mask_begin(host->mask, &source));
+    on_workers(host, load_mask);
+}
+
+static void build_mask(rig *host, rig_set sequences) {
     const int cells = host->options.config.cells;
     int listed = 0;
     host->mask_cells = fresh(host->mask_cells, (size_t)cells, sizeof *host->mask_cells);
@@ -231,7 +268,7 @@ static void start_batch(rig *host, int tokens) {
     host->output = fresh(host->output, rig_output_size(host), sizeof(float));
 }
 
-static void prepare_attention(rig *host, uint32_t sequences) {
+static void prepare_attention(rig *host, rig_set sequences) {
     const rig_options *options = &host->options;
     const size_t token_size = row_size(host, TQ_KEYS) * (size_t)options->gqa;
     host->queries = fresh(host->queries, (size_t)host->tokens * token_size, sizeof(float));
@@ -239,13 +276,14 @@ static void prepare_attention(rig *host, uint32_t sequences) {
         make_turned_row(host, false, host->token_sequences[token], host->token_positions[token],
                         host->queries + (size_t)token * token_size);
     }
-    build_mask(host, sequences);
+    (options->streams > 1 ? build_stream_mask : build_mask)(host, sequences);
     host->attention = (tq_attention){
         .mask = host->mask,
         .queries = host->queries,
         .heads = query_heads(host),
         .head_stride = (size_t)options->config.key_size,
         .token_stride = token_size,
+        .slice_stride = token_size * (size_t)(host->tokens / count_of(sequences)),
         .scale = 0.6F / sqrtf((float)options->config.key_size),
         .softcap = options->softcap,
         .alibi_bias = options->alibi_bias,
@@ -254,11 +292,12 @@ static void prepare_attention(rig *host, uint32_t sequences) {
     };
 }
 
-static int free_cell(const rig *host, int from) {
-    while (from < host->options.config.cells && host->members[from]) {
+int rig_free_cell(const rig *host, int sequence, int from) {
+    const int end = first_cell_of(host, sequence) + stream_cells(host);
+    for (from = TQ_MAX(from, first_cell_of(host, sequence)); from < end && host->members[from];) {
         from++;
     }
-    assert_true(from < host->options.config.cells);
+    assert_true(from < end);
     return from;
 }
 
@@ -274,17 +313,23 @@ static void step_by_calls(rig *host, const int32_t *cells) {
     on_workers(host, seal);
 }
 
-void rig_step(rig *host, uint32_t sequences, int tokens) {
-    start_batch(host, tokens * __builtin_popcount(sequences));
-    int32_t *cells = fresh(NULL, (size_t)host->tokens, sizeof *cells);
-    for (int token = 0, sequence = 0; token < host->tokens; sequence = (sequence + 1) % RIG_SEQUENCES) {
+void rig_step(rig *host, rig_set sequences, int tokens) {
+    int order[RIG_SEQUENCES];
+    int count = 0;
+    for (int sequence = 0; sequence < RIG_SEQUENCES; sequence++) {
         if (sequences >> sequence & 1) {
-            const int cell = cells[token] = free_cell(host, token ? cells[token - 1] : 0);
-            host->members[cell] = 1U << sequence;
-            host->positions[cell] = host->token_positions[token] = host->next_position[sequence]++;
-            host->token_sequences[token++] = sequence;
-            make_rows(host, sequence, host->positions[cell], cell);
+            order[count++] = sequence;
         }
+    }
+    start_batch(host, tokens * count);
+    int32_t *cells = fresh(NULL, (size_t)host->tokens, sizeof *cells);
+    for (int token = 0; token < host->tokens; token++) {
+        const int sequence = order[host->options.streams > 1 ? token / tokens : token % count];
+        const int cell = cells[token] = rig_free_cell(host, sequence, token ? cells[token - 1] : 0);
+        host->members[cell] = only(sequence);
+        host->positions[cell] = host->token_positions[token] = host->next_position[sequence]++;
+        host->token_sequences[token] = sequence;
+        make_rows(host, sequence, host->positions[cell], cell);
     }
     prepare_attention(host, sequences);
     if (host->options.direct) {
@@ -295,7 +340,7 @@ void rig_step(rig *host, uint32_t sequences, int tokens) {
     free(cells);
 }
 
-void rig_fill(rig *host, uint32_t sequences, int tokens, int batch) {
+void rig_fill(rig *host, rig_set sequences, int tokens, int batch) {
     for (; tokens > 0; tokens -= batch) {
         rig_step(host, sequences, TQ_MIN(batch, tokens));
     }
@@ -307,7 +352,7 @@ void rig_probe(rig *host, int sequence, int tokens) {
         host->token_sequences[token] = sequence;
         host->token_positions[token] = host->next_position[sequence] + token;
     }
-    prepare_attention(host, 1U << sequence);
+    prepare_attention(host, only(sequence));
     rig_attend(host);
 }
 
@@ -386,104 +431,4 @@ double rig_error(const rig *host) {
 double rig_probe_error(rig *host, int sequence) {
     rig_probe(host, sequence, TQ_CEIL_DIV(256, query_heads(host)));
     return rig_error(host);
-}
-
-// ---- What a host does between steps ----
-
-void rig_remove(rig *host, int sequence, int first_position, int end_position) {
-    for (int cell = 0; cell < host->options.config.cells; cell++) {
-        if (host->positions[cell] >= first_position && host->positions[cell] < end_position) {
-            host->members[cell] &= ~(1U << sequence);
-        }
-    }
-    if (end_position >= host->next_position[sequence]) {
-        host->next_position[sequence] = TQ_MIN(first_position, host->next_position[sequence]);
-    }
-}
-
-void rig_share(rig *host, int from, int to) {
-    for (int cell = 0; cell < host->options.config.cells; cell++) {
-        host->members[cell] = (host->members[cell] & ~(1U << to)) | (host->members[cell] >> from & 1) << to;
-    }
-    host->next_position[to] = host->next_position[from];
-    host->style[to] = host->style[from];
-}
-
-void rig_shift(rig *host, int sequence, int first_position, int move, bool tell_cache) {
-    const tq_config *config = &host->options.config;
-    int32_t *moves = fresh(NULL, (size_t)config->cells, sizeof *moves);
-    for (int cell = 0; cell < config->cells; cell++) {
-        if ((host->members[cell] >> sequence & 1) && host->positions[cell] >= first_position) {
-            moves[cell] = move;
-            host->positions[cell] += move;
-            turn(host, move, exact_row(host, TQ_KEYS, cell), config->heads);
-        }
-    }
-    host->next_position[sequence] += move;
-    if (tell_cache) {
-        assert_ok(tq_cache_shift(host->cache, moves, &(tq_positions){config->rope, host->frequencies, NULL}));
-    }
-    free(moves);
-}
-
-// As llama.cpp does it: all keys in runs of cells, then all values.
-static void transfer(rig *host, int sequence, const saved_sequence *saved, bool restoring) {
-    const int cells = host->options.config.cells;
-    for (tq_side side = TQ_KEYS; side <= last_side(host); side++) {
-        tq_half *rows = saved->rows[side];
-        for (int first = 0, end = 0; first < cells; first = end + 1) {
-            for (end = first; end < cells && (host->members[end] >> sequence & 1);) {
-                end++;
-            }
-            if (end > first) {
-                assert_ok(restoring ? tq_cache_import(host->cache, side, first, end - first, rows)
-                                    : tq_cache_export(host->cache, side, first, end - first, rows));
-            }
-            rows += (size_t)(end - first) * row_size(host, side);
-        }
-    }
-}
-
-saved_sequence rig_save(rig *host, int sequence) {
-    const size_t cells = (size_t)host->options.config.cells;
-    saved_sequence saved = {.next_position = host->next_position[sequence],
-                            .positions = fresh(NULL, cells, sizeof(int))};
-    for (tq_side side = TQ_KEYS; side <= TQ_VALUES; side++) {
-        const size_t size = row_size(host, side);
-        saved.exact[side] = fresh(NULL, cells * size, sizeof(float));
-        saved.rows[side] = fresh(NULL, cells * size, sizeof(tq_half));
-        saved.count = 0;
-        for (int cell = 0; cell < (int)cells; cell++) {
-            if (host->members[cell] >> sequence & 1) {
-                memcpy(saved.exact[side] + (size_t)saved.count * size, exact_row(host, side, cell),
-                       size * sizeof(float));
-                saved.positions[saved.count++] = host->positions[cell];
-            }
-        }
-    }
-    transfer(host, sequence, &saved, false);
-    return saved;
-}
-
-void rig_restore(rig *host, int sequence, const saved_sequence *saved, int first_cell) {
-    rig_remove(host, sequence, INT32_MIN, INT32_MAX);
-    for (int i = 0, cell = first_cell; i < saved->count; i++) {
-        cell = free_cell(host, cell);
-        host->members[cell] = 1U << sequence;
-        host->positions[cell] = saved->positions[i];
-        for (tq_side side = TQ_KEYS; side <= TQ_VALUES; side++) {
-            const size_t size = row_size(host, side);
-            memcpy(exact_row(host, side, cell), saved->exact[side] + (size_t)i * size, size * sizeof(float));
-        }
-    }
-    host->next_position[sequence] = saved->next_position;
-    transfer(host, sequence, saved, true);
-}
-
-void saved_free(saved_sequence *saved) {
-    void *const arrays[] = {saved->positions, saved->exact[0], saved->exact[1], saved->rows[0], saved->rows[1]};
-    for (int i = 0; i < COUNT(arrays); i++) {
-        free(arrays[i]);
-    }
-    *saved = (saved_sequence){0};
 }

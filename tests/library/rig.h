@@ -20,20 +20,30 @@
     } while (0)
 #define COUNT(array) ((int)(sizeof(array) / sizeof *(array)))
 
-enum { RIG_SEQUENCES = 32, RIG_WORKERS = 64 };
+enum { RIG_SEQUENCES = 128, RIG_WORKERS = 64 };
+
+// A bit for each sequence.
+typedef unsigned __int128 rig_set;
+
+static inline rig_set only(int sequence) {
+    return (rig_set)1 << sequence;
+}
 
 typedef struct {
     tq_config config; // cells, heads and sizes default to 1024, 2 and 64, and the engine to $TEST_ENGINE
+    int sequences;    // that the cache is made for; defaults to TQ_USUAL_SEQUENCES
     int gqa;          // defaults to 2
     int workers;      // called one after another; defaults to 1
     bool threads;     // the workers run at the same time
     bool direct;      // on a GPU, steps take the direct route; $TEST_DIRECT sets it too
     bool cell_lists;  // masks list their cells, as llama.cpp's kv_rows do
+    int streams;      // above 1, each sequence has its own cells, and a step takes neighbouring sequences
     int sliding_window;
     bool non_causal;
     float softcap;
     float alibi_bias;
     bool sinks;
+    bool still_keys;    // RoPE turns nothing
     float outlier_gain; // of some key channels, undone in the queries
     float key_bias;     // in the slowest pair, which then stands still
     float query_bias;   // in the same pair
@@ -47,12 +57,15 @@ typedef struct {
     float frequencies[TQ_MAX_HEAD_SIZE / 2];
     float sinks[TQ_MAX_HEADS];
 
-    uint32_t *members; // by cell: a bit for each sequence that holds it
+    rig_set *members; // by cell: the sequences that hold it
     int *positions;
     float *keys;
     float *values;
     int next_position[RIG_SEQUENCES];
     int style[RIG_SEQUENCES];        // selects the statistics of what a sequence writes
+    uint64_t text[RIG_SEQUENCES];    // selects the rows that it writes at each position
+    int period[RIG_SEQUENCES];       // above 0, its values repeat after this many tokens
+    float key_spread[RIG_SEQUENCES]; // about their mean; with 0 and `still_keys`, all are equal
     float key_factor[RIG_SEQUENCES]; // for tests of huge and broken rows
     float value_factor[RIG_SEQUENCES];
     float key_lift[RIG_SEQUENCES]; // added to the key bias
@@ -71,9 +84,12 @@ typedef struct {
 rig *rig_create(rig_options options);
 void rig_destroy(rig *host);
 
+// Gives the host a new and empty cache, as another process would have. No sequence is left.
+void rig_restart(rig *host);
+
 // One whole step, in which each of these sequences gets `tokens` more tokens, interleaved.
-void rig_step(rig *host, uint32_t sequences, int tokens);
-void rig_fill(rig *host, uint32_t sequences, int tokens, int batch);
+void rig_step(rig *host, rig_set sequences, int tokens);
+void rig_fill(rig *host, rig_set sequences, int tokens, int batch);
 
 // Attends from the sequence's present end with fresh queries and writes nothing.
 void rig_probe(rig *host, int sequence, int tokens);
@@ -87,6 +103,7 @@ float *rig_copy_output(const rig *host);
 double relative_distance(const float *a, const float *reference, size_t size);
 
 void rig_remove(rig *host, int sequence, int first_position, int end_position);
+// Between streams this copies every cell, in pieces, as llama.cpp does.
 void rig_share(rig *host, int from, int to);
 
 // Moves the positions from `first_position` on. Without `tell_cache`, only the true keys turn.
@@ -105,10 +122,30 @@ saved_sequence rig_save(rig *host, int sequence);
 void rig_restore(rig *host, int sequence, const saved_sequence *saved, int first_cell);
 void saved_free(saved_sequence *saved);
 
+// Replaces the saved rows with those that stock llama.cpp would have.
+void saved_as_stock(const rig *host, saved_sequence *saved);
+
+// The rows of the first cells as the cache holds them, with no labels. The caller frees them.
+tq_half *rig_decode(rig *host, tq_side side, int cells);
+
 int rig_window_cells(const rig *host, int sequence);
+
+// Turns the heads of a row as RoPE does.
+void rig_turn(const rig *host, int distance, float *row, int heads);
+
+// The sequence's first free cell from `from` on.
+int rig_free_cell(const rig *host, int sequence, int from);
 
 // The step that the rig has prepared, by the direct route.
 void step_directly(rig *host, const int32_t *cells);
+
+static inline int stream_cells(const rig *host) {
+    return host->options.config.cells / host->options.streams;
+}
+
+static inline int first_cell_of(const rig *host, int sequence) {
+    return host->options.streams > 1 ? sequence * stream_cells(host) : 0;
+}
 
 static inline size_t row_size(const rig *host, tq_side side) {
     const tq_config *config = &host->options.config;
@@ -126,7 +163,7 @@ static inline tq_side last_side(const rig *host) {
 // Frees `old`, and returns zeroed memory.
 void *fresh(void *old, size_t count, size_t size);
 
-// Fails the test if any count or link inside the cache is wrong.
+// Fails the test if any count or link inside the cache is wrong, or a pool is past its budget.
 void check_bookkeeping(const tq_cache *cache);
 
 // The engines that can run here, fastest first; NULL past the last.

@@ -1,5 +1,5 @@
 // The parts of the rig that reach past the public API.
-#include "cache/mirror.h"
+#include "cache/transfer.h"
 #include "gpu/direct.h"
 #include "rig.h"
 
@@ -41,9 +41,24 @@ void step_directly(rig *host, const int32_t *cells) {
     assert_ok(status);
 }
 
+tq_half *rig_decode(rig *host, tq_side side, int cells) {
+    tq_cache *cache = host->cache;
+    tq_half *rows = fresh(NULL, (size_t)cells * row_size(host, side), sizeof *rows);
+    const tq_transfer all = {.side = side, .count = cells, .rows = rows};
+    assert_ok(tq_settle(cache));
+    for (int first = 0; first < cells; first += TQ_TRANSFER_CELLS) {
+        const tq_transfer part = tq_transfer_window(cache, &all, first, TQ_TRANSFER_CELLS);
+        tq_read_tiles(cache, &part);
+    }
+    for (int cell = 0; cell < cells; cell++) {
+        tq_read_slot(cache, side, cell, rows + (size_t)cell * row_size(host, side));
+    }
+    return rows;
+}
+
 int rig_window_cells(const rig *host, int sequence) {
     int count = 0;
-    assert_ok(tq_settle(host->cache, false));
+    assert_ok(tq_settle(host->cache));
     for (int slot = 0; slot < host->cache->slot_count; slot++) {
         count += (int)(host->members[host->cache->slots[slot].cell] >> sequence & 1);
     }
@@ -57,7 +72,7 @@ static void check_pools(const tq_cache *cache, const int *frame_users) {
     for (int frame = 1; frame < cache->frame_end; frame++) {
         const tq_frame *entry = &cache->frames[frame];
         assert_int_equal(entry->users, frame_users[frame]);
-        assert_int_equal(entry->basis != TQ_NONE, entry->users > 0 || entry->check);
+        assert_int_equal(entry->basis != TQ_NONE, entry->users > 0);
         frames += entry->users > 0;
         basis_users[entry->basis == TQ_NONE ? cache->basis_end : entry->basis]++;
     }
@@ -70,22 +85,24 @@ static void check_pools(const tq_cache *cache, const int *frame_users) {
     }
     assert_int_equal(cache->frames_in_use, frames);
     assert_int_equal(cache->basis_count, bases);
+    assert_in_range(frames, 0, cache->layout.frames);
+    assert_in_range(bases, 0, TQ_MAX(cache->layout.bases - 1, 0));
     free(basis_users);
 }
 
 void check_bookkeeping(const tq_cache *cache) {
-    int *frame_users = fresh(NULL, TQ_TAG_SLOT, sizeof(int));
+    int *frame_users = fresh(NULL, 1 + (size_t)cache->layout.frames, sizeof(int));
     int slots = 0;
     for (int slot = cache->oldest, older = TQ_NONE; slot != TQ_NONE; older = slot, slot = cache->slots[slot].newer) {
         assert_true(slot < cache->slot_count && slots++ < cache->slot_count);
         assert_int_equal(cache->slots[slot].older, older);
-        assert_int_equal(cache->tags[cache->slots[slot].cell], TQ_TAG_SLOT + slot);
+        assert_int_equal(tq_slot_of(cache, cache->slots[slot].cell), slot);
         frame_users[cache->slots[slot].frame]++;
     }
     assert_int_equal(slots, cache->slot_count);
     for (int cell = 0; cell < cache->layout.cells; cell++) {
-        slots -= tq_tag_is_slot(cache->tags[cell]);
-        frame_users[tq_tag_is_slot(cache->tags[cell]) ? 0 : cache->tags[cell]]++;
+        slots -= tq_slot_of(cache, cell) != TQ_NONE;
+        frame_users[tq_frame_of(cache, cell)]++;
     }
     assert_int_equal(slots, 0);
     check_pools(cache, frame_users);

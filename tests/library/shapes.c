@@ -1,14 +1,27 @@
 #include "shapes.h"
 
-void assert_same_rows(const rig *host, const saved_sequence *saved, const saved_sequence *reference) {
-    const tq_config *config = &host->options.config;
-    const size_t rows = (size_t)reference->count * (size_t)config->heads;
-    for (tq_side side = TQ_KEYS; side <= TQ_VALUES; side++) {
-        for (size_t i = 0; i < rows * (size_t)(side == TQ_KEYS ? config->key_size : config->value_size); i++) {
-            const float expected = tq_half_to_float(reference->rows[side][i]);
-            assert_below(fabsf(tq_half_to_float(saved->rows[side][i]) - expected), 1e-4 + fabsf(expected) / 250);
+#include <stdlib.h>
+
+decoded_rows decode_rows(rig *host) {
+    decoded_rows decoded = {0};
+    for (tq_side side = TQ_KEYS; side <= last_side(host); side++) {
+        decoded.rows[side] = rig_decode(host, side, host->options.config.cells);
+    }
+    return decoded;
+}
+
+void assert_same_rows(const rig *host, decoded_rows found, decoded_rows reference) {
+    for (tq_side side = TQ_KEYS; side <= last_side(host); side++) {
+        for (size_t i = 0; i < (size_t)host->options.config.cells * row_size(host, side); i++) {
+            const float expected = tq_half_to_float(reference.rows[side][i]);
+            assert_below(fabsf(tq_half_to_float(found.rows[side][i]) - expected), 1e-4 + fabsf(expected) / 250);
         }
     }
+}
+
+void decoded_free(decoded_rows decoded) {
+    free(decoded.rows[TQ_KEYS]);
+    free(decoded.rows[TQ_VALUES]);
 }
 
 void every_pair_of_types_agrees_with_the_reference(void **state) {
@@ -66,5 +79,55 @@ void every_kind_of_mask_and_score_agrees_with_the_reference(void **state) {
         rig_options options = cases[i];
         options.config.key_type = options.config.value_type = TQ_TURBO4;
         check_case(options, 0.12);
+    }
+}
+
+// One key scores far above the other 127 of its tile. They have another value, so that leaving them out of the total
+// as well as the sum would show.
+static double error_beside_peaks(const char *engine, float gap) {
+    enum { SIZE = 64, CELLS = 1024, FIRST = TQ_TILE, SEEN = 4 * TQ_TILE, PEAK = 70 };
+    rig *host = rig_create(
+        (rig_options){.config = {TQ_F16, TQ_TURBO4, CELLS, 1, SIZE, .dense_values = true, .engine = engine}, .gqa = 1});
+    const tq_worker alone = {host->workspace, 0, 1};
+    int32_t cells[CELLS];
+    for (int cell = 0; cell < CELLS; cell++) {
+        cells[cell] = cell;
+    }
+    assert_ok(tq_cache_claim(host->cache, cells, CELLS));
+    for (int cell = 0; cell < CELLS; cell++) {
+        const bool is_peak = cell % TQ_TILE == PEAK;
+        float value[SIZE];
+        for (int i = 0; i < SIZE; i++) {
+            value[i] = gaussian((uint64_t)i + (is_peak ? SIZE : 0));
+        }
+        assert_ok(tq_cache_write(host->cache, TQ_KEYS, cell, (float[SIZE]){is_peak}));
+        assert_ok(tq_cache_write(host->cache, TQ_VALUES, cell, value));
+    }
+    assert_ok(tq_cache_observe(host->cache, NULL));
+    assert_ok(tq_cache_seal(host->cache, alone));
+    assert_ok(tq_mask_begin(host->mask, &(tq_mask_source){1, 1, SEEN, .first_cell = FIRST}));
+    tq_mask_load(host->mask, alone);
+    float output[SIZE];
+    assert_ok(tq_attend(host->cache, &(tq_attention){host->mask, (float[SIZE]){1}, 1, .scale = gap, .output = output},
+                        alone));
+
+    float expected[SIZE] = {0};
+    tq_half *values = rig_decode(host, TQ_VALUES, CELLS);
+    const float total = (expf(gap) + TQ_TILE - 1) * SEEN / TQ_TILE;
+    for (int i = FIRST * SIZE; i < (FIRST + SEEN) * SIZE; i++) {
+        expected[i % SIZE] += tq_half_to_float(values[i]) * (i / SIZE % TQ_TILE == PEAK ? expf(gap) : 1) / total;
+    }
+    free(values);
+    rig_destroy(host);
+    return relative_distance(output, expected, SIZE);
+}
+
+void many_small_weights_beside_a_peak_all_count(void **state) {
+    (void)state;
+    const char *gpu = getenv("TEST_ENGINE");
+    for (int level = 0; gpu ? level == 0 : tq_engine_name(level) != NULL; level++) {
+        for (int step = 0; step < 12; step++) {
+            assert_below(error_beside_peaks(gpu ? gpu : tq_engine_name(level), 3 + 0.6F * (float)step), 1.0 / 256);
+        }
     }
 }

@@ -32,14 +32,15 @@ static void every_turbo_type_keeps_its_budget(void **state) {
 
 static void one_sequence_uses_no_more_than_its_size_counts(void **state) {
     (void)state;
-    rig *host = rig_create((rig_options){.config = {TQ_TURBO3, TQ_TURBO3, .cells = 8192, .heads = 1}, .gqa = 1});
+    rig *host = rig_create(
+        (rig_options){.config = {TQ_TURBO3, TQ_TURBO3, .cells = 8192, .heads = 1}, .sequences = 1, .gqa = 1});
     rig_fill(host, 1, 3000, 500);
     rig_fill(host, 1, 300, 1);
     rig_fill(host, 1, 4892, 77);
     const tq_cache *cache = host->cache;
     assert_true(cache->slot_count <= cache->layout.window + TQ_FIRST_TOKENS);
-    assert_true(cache->frames_in_use <= cache->layout.frames);
-    assert_true(cache->basis_count <= cache->layout.bases);
+    assert_true(cache->frames_in_use <= TQ_CEIL_DIV(8192, cache->layout.frame_length));
+    assert_true(cache->basis_count <= 3);
     assert_int_equal(cache->lineage_end, 1);
     rig_destroy(host);
 }
@@ -91,6 +92,98 @@ static void keys_and_values_of_any_size_keep_their_accuracy(void **state) {
         assert_below(rig_probe_error(host, 0), 0.12);
         rig_destroy(host);
     }
+}
+
+// Attention is flat, so the output is the mean of the values. Returns its squared error.
+static double error_of_mean(int period, bool from_stock) {
+    rig *host = rig_create((rig_options){.config = {.key_type = TQ_TURBO3, .value_type = TQ_TURBO3}});
+    host->period[0] = period;
+    host->key_factor[0] = 0;
+    rig_fill(host, 1, 1000, 50);
+    if (from_stock) {
+        saved_sequence saved = rig_save(host, 0);
+        for (int i = 0; i < saved.count; i++) {
+            saved.exact[TQ_KEYS][(size_t)i * row_size(host, TQ_KEYS)] = 1e-3F; // a row of zeros is an empty cell
+        }
+        saved_as_stock(host, &saved);
+        rig_restore(host, 0, &saved, 0);
+        saved_free(&saved);
+    }
+    rig_probe(host, 0, 1);
+    const double relative = rig_error(host);
+    double error = 0;
+    for (size_t i = 0; i < rig_output_size(host); i++) {
+        error += pow(host->output[i] * relative, 2);
+    }
+    rig_destroy(host);
+    return error;
+}
+
+// The control has as many tokens, all different. With no noise, the error at a period p would be 800 / p times its
+// error. The noise doubles each value's squared error, and some of the error that is left is still common to all.
+static void the_errors_of_repeated_values_do_not_add_up(void **state) {
+    (void)state;
+    const double control = error_of_mean(0, false);
+    for (int period = 1; period <= 3; period++) {
+        assert_below(error_of_mean(period, false), control * 800 / period / 8);
+        assert_below(error_of_mean(period, true), control * 800 / period / 8);
+    }
+}
+
+// The first keys keep their codes, and the last ones are read as well as in a small cache.
+static void a_cache_of_millions_of_cells_is_right_at_both_ends(void **state) {
+    (void)state;
+    enum { SIZE = 16, CELLS = 3 << 20, BATCH = 4096, ROWS = 4099 };
+    rig *host = rig_create((rig_options){.config = {.cells = 1, .heads = 1, .key_size = SIZE}});
+    const tq_worker alone = {host->workspace, 0, 1};
+    tq_cache *cache = NULL;
+    assert_ok(tq_cache_create_for(&(tq_config){TQ_Q8_0, TQ_F16, CELLS, 1, SIZE, .value_size = SIZE}, 1, &cache));
+    static float rows[ROWS][SIZE];
+    static int32_t cells[BATCH];
+    for (int i = 0; i < ROWS * SIZE; i++) {
+        rows[i / SIZE][i % SIZE] = gaussian((uint64_t)i);
+    }
+    double errors[2] = {0};
+    for (int first = 0; first < CELLS; first += BATCH) {
+        for (int i = 0; i < BATCH; i++) {
+            cells[i] = first + i;
+        }
+        assert_ok(tq_cache_claim(cache, cells, BATCH));
+        for (int i = 0; i < 2 * BATCH; i++) {
+            assert_ok(tq_cache_write(cache, (tq_side)(i % 2), cells[i / 2], rows[cells[i / 2] % ROWS]));
+        }
+        const int from = TQ_MAX(first - 1024, 0);
+        assert_ok(tq_mask_begin(host->mask, &(tq_mask_source){1, 1, first + BATCH - from, .first_cell = from}));
+        tq_mask_load(host->mask, alone);
+        assert_ok(tq_cache_observe(cache, &(tq_attention){host->mask, rows[0], 1, .scale = 1}));
+        assert_ok(tq_cache_seal(cache, alone));
+        if (first == 0 || first + BATCH == CELLS) {
+            tq_half keys[TQ_TILE * SIZE];
+            float decoded[TQ_TILE * SIZE];
+            assert_ok(tq_cache_export(cache, TQ_KEYS, TQ_TILE, TQ_TILE, keys));
+            cache->engine->widen(keys, decoded, TQ_TILE * SIZE);
+            errors[first > 0] = relative_distance(decoded, rows[TQ_TILE], (size_t)TQ_TILE * SIZE);
+        }
+    }
+    assert_below(errors[1], 1.2 * errors[0]); // a second coding would give 1.4, and a sink that has left less
+    assert_true(cache->frames_in_use > TQ_SHORT_TAG_SLOT);
+
+    // A sealed key near the end draws all the attention of a query that is a large multiple of it.
+    float output[SIZE];
+    int loudest = CELLS - BATCH;
+    for (int cell = loudest; cell < CELLS - BATCH / 2; cell++) {
+        const float *row = rows[cell % ROWS];
+        const float *best = rows[loudest % ROWS];
+        loudest = cache->engine->dot(row, row, SIZE) > cache->engine->dot(best, best, SIZE) ? cell : loudest;
+    }
+    assert_ok(tq_mask_begin(host->mask, &(tq_mask_source){1, 1, BATCH / 2, .first_cell = CELLS - BATCH}));
+    tq_mask_load(host->mask, alone);
+    assert_ok(
+        tq_attend(cache, &(tq_attention){host->mask, rows[loudest % ROWS], 1, .scale = 4, .output = output}, alone));
+    assert_below(relative_distance(output, rows[loudest % ROWS], SIZE), 0x1p-10); // f16's rounding
+    check_bookkeeping(cache);
+    tq_cache_destroy(cache);
+    rig_destroy(host);
 }
 
 static void an_odd_start_costs_nothing_lasting(void **state) {
@@ -185,6 +278,8 @@ int main(void) {
         cmocka_unit_test(accuracy_does_not_depend_on_the_batch_size),
         cmocka_unit_test(outlier_channels_and_a_key_bias_cost_little),
         cmocka_unit_test(keys_and_values_of_any_size_keep_their_accuracy),
+        cmocka_unit_test(the_errors_of_repeated_values_do_not_add_up),
+        cmocka_unit_test(a_cache_of_millions_of_cells_is_right_at_both_ends),
         cmocka_unit_test(an_odd_start_costs_nothing_lasting),
         cmocka_unit_test(cells_that_were_never_written_hold_zeros),
         cmocka_unit_test(halves_convert_exactly),

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <time.h>
 
-enum { MOST_ENGINES = 8, TOKENS = 420 };
+enum { MOST_ENGINES = 8, TOKENS = 420, SPREAD = 64 };
 
 static double seconds[MOST_ENGINES];
 
@@ -26,14 +26,14 @@ static void compare_attention(rig *host) {
 
 static void compare_export(rig *host) {
     host->cache->engine = tq_engine_find("scalar");
-    saved_sequence reference = rig_save(host, 0);
+    const decoded_rows reference = decode_rows(host);
     for (int i = 0; engine_at(i); i++) {
         host->cache->engine = engine_at(i);
-        saved_sequence saved = rig_save(host, 0);
-        assert_same_rows(host, &saved, &reference);
-        saved_free(&saved);
+        const decoded_rows found = decode_rows(host);
+        assert_same_rows(host, found, reference);
+        decoded_free(found);
     }
-    saved_free(&reference);
+    decoded_free(reference);
 }
 
 // The engines take turns at writing, so each reads what all the others coded.
@@ -61,7 +61,12 @@ void check_case(rig_options options, double error_limit) {
 static void any_number_of_workers_gives_the_same_result_in_even_shares(void **state) {
     (void)state;
     rig *host = rig_create((rig_options){.config = {TQ_TURBO3, TQ_TURBO3, .cells = 1 << 17, .dense_values = true}});
-    rig_fill(host, 1, 64, 8);
+    // The mask's span is the whole cache, so the tokens are spread through it for every share to get some.
+    for (int cell = 0; cell < host->options.config.cells; cell++) {
+        host->members[cell] = cell % SPREAD == 0 ? 0 : only(1);
+    }
+    rig_fill(host, 1, host->options.config.cells / SPREAD, 32);
+    assert_true(rig_window_cells(host, 0) < host->options.config.cells / SPREAD / 3);
     rig_probe(host, 0, 1);
     float *alone = rig_copy_output(host);
     for (int workers = 2; workers <= RIG_WORKERS; workers++) {

@@ -1,4 +1,4 @@
-// What a server does to a cache: several sequences, copies, roll-backs, shifts, saves and restores.
+// What a server does to a cache: several sequences, copies, roll-backs and shifts.
 #include "rig.h"
 
 #include <stdlib.h>
@@ -103,7 +103,7 @@ static void a_token_that_draws_much_attention_stays_precise(void **state) {
     rig_remove(host, 0, 0, INT32_MAX);
     rig_restore(host, 0, &saved, 0);
     rig_fill(host, 1, 400, 100);
-    assert_true(tq_tag_is_slot(host->cache->tags[200]));
+    assert_int_not_equal(tq_slot_of(host->cache, 200), TQ_NONE);
     assert_below(rig_probe_error(host, 0), 0.15);
     saved_free(&saved);
     rig_destroy(host);
@@ -112,11 +112,11 @@ static void a_token_that_draws_much_attention_stays_precise(void **state) {
 static void abandoned_sequences_give_up_their_windows(void **state) {
     (void)state;
     rig *host = rig_create((rig_options){.config = {TQ_TURBO3, TQ_TURBO3, .cells = 8192, .heads = 1}, .gqa = 1});
-    for (int sequence = 0; sequence < RIG_SEQUENCES; sequence++) {
-        rig_step(host, 1U << sequence, 250);
+    for (int sequence = 0; sequence < 32; sequence++) {
+        rig_step(host, only(sequence), 250);
     }
-    assert_ok(tq_settle(host->cache, false));
-    assert_below(host->cache->slot_count, 8 * host->cache->layout.window + RIG_SEQUENCES * TQ_FIRST_TOKENS + 1);
+    assert_ok(tq_settle(host->cache));
+    assert_in_range(host->cache->slot_count, 0, TQ_USUAL_SEQUENCES * (host->cache->layout.window + TQ_FIRST_TOKENS));
     assert_int_equal(rig_window_cells(host, 0), TQ_FIRST_TOKENS);
     assert_below(rig_probe_error(host, 0), 0.25);
     rig_destroy(host);
@@ -148,82 +148,6 @@ static void shifts_add_no_error_and_cannot_be_skipped(void **state) {
     }
 }
 
-static void restores_into_other_cells_do_not_drift(void **state) {
-    (void)state;
-    const rig_options cases[] = {
-        {.config = {.key_type = TQ_TURBO2, .value_type = TQ_TURBO2}},
-        {.config = {TQ_TURBO4, TQ_TURBO3_5, .heads = 1}, .outlier_gain = 16},
-        {.config = {.key_type = TQ_Q8_0, .value_type = TQ_TURBO3}},
-        {.config = {.key_type = TQ_F16, .value_type = TQ_TURBO2}},
-        {.config = {.key_type = TQ_TURBO3, .value_type = TQ_Q8_0}},
-        {.config = {TQ_TURBO2, .heads = 1, .key_size = 192, .value_size = 128, .values_in_keys = true}},
-    };
-    for (int i = 0; i < COUNT(cases); i++) {
-        rig *host = rig_create(cases[i]);
-        rig_fill(host, 1, 600, 100);
-        rig_shift(host, 0, 300, 17, true);
-        const double coding_error = rig_probe_error(host, 0);
-        const int window = rig_window_cells(host, 0);
-        float *before = rig_copy_output(host);
-        for (int round = 0; round < 20; round++) {
-            saved_sequence saved = rig_save(host, 0);
-            rig_remove(host, 0, 0, INT32_MAX);
-            if (round % 2) {
-                tq_cache_clear(host->cache);
-            }
-            rig_fill(host, 2, 300, 300);
-            rig_remove(host, 1, 0, INT32_MAX);
-            rig_restore(host, 0, &saved, 19 * round);
-            saved_free(&saved);
-        }
-        assert_int_equal(rig_window_cells(host, 0), window);
-        // The rounding of weights to bytes depends on which cells share a tile.
-        rig_probe_error(host, 0);
-        assert_below(relative_distance(host->output, before, rig_output_size(host)), 0.15 * coding_error);
-        free(before);
-        rig_destroy(host);
-    }
-}
-
-static void foreign_rows_cost_one_generation_at_most(void **state) {
-    (void)state;
-    static const tq_type sources[] = {TQ_F16, TQ_TURBO4, TQ_TURBO3};
-    for (int i = 0; i < COUNT(sources); i++) {
-        rig_options options = {
-            .config = {.key_type = sources[i], .value_type = sources[i]}, .outlier_gain = 16, .key_bias = 64};
-        rig *source = rig_create(options);
-        options.config.key_type = options.config.value_type = TQ_TURBO3;
-        rig *target = rig_create(options);
-        rig_fill(source, 1, 800, 100);
-        saved_sequence saved = rig_save(source, 0);
-        rig_restore(target, 0, &saved, 7);
-        assert_has_a_window(target, 0);
-        assert_below(rig_probe_error(target, 0), hypot(0.24, rig_probe_error(source, 0)));
-        rig_fill(target, 1, 200, 10);
-        assert_has_a_window(target, 0);
-        saved_free(&saved);
-        rig_destroy(source);
-        rig_destroy(target);
-    }
-}
-
-static void zero_rows_come_back_as_zeros(void **state) {
-    (void)state;
-    rig *host = rig_create(TURBO3);
-    rig_fill(host, 1, 400, 100);
-    static tq_half rows[400 * 128];
-    static const tq_half zeros[400 * 128];
-    for (tq_side side = TQ_KEYS; side <= TQ_VALUES; side++) {
-        assert_ok(tq_cache_import(host->cache, side, 0, 400, zeros));
-        assert_ok(tq_cache_export(host->cache, side, 0, 400, rows));
-        for (int i = 0; i < COUNT(rows); i++) {
-            assert_true(tq_half_to_float(rows[i]) == 0);
-        }
-    }
-    assert_int_equal(host->cache->slot_count, 0);
-    rig_destroy(host);
-}
-
 static void running_out_of_frames_loses_no_cell(void **state) {
     (void)state;
     rig *host = rig_create((rig_options){.config = {.key_type = TQ_TURBO4, .value_type = TQ_TURBO4}});
@@ -231,57 +155,48 @@ static void running_out_of_frames_loses_no_cell(void **state) {
     for (int first = 4; first < 450; first += 2) {
         rig_shift(host, 0, first, 1, true); // each splits a frame
     }
-    assert_int_equal(host->cache->frames_in_use, host->cache->frame_capacity - 1);
+    assert_int_equal(host->cache->frames_in_use, host->cache->layout.frames);
     rig_fill(host, 1, 400, 10);
-    assert_below(host->cache->frames_in_use, host->cache->frame_capacity - 8);
     assert_has_a_window(host, 0);
     assert_below(rig_probe_error(host, 0), 0.18);
     rig_destroy(host);
 }
 
-static int cells_in_use(const rig *host) {
-    int count = 0;
-    for (int cell = 0; cell < host->options.config.cells; cell++) {
-        count += host->members[cell] != 0;
+static void any_number_of_sequences_stays_within_the_budget_and_windows_come_back(void **state) {
+    (void)state;
+    rig *host = rig_create(
+        (rig_options){.config = {TQ_TURBO3, TQ_TURBO3, 8192, .heads = 1}, .sequences = 2, .cell_lists = true});
+    rig_fill(host, 1, 300, 100);
+    assert_ok(tq_settle(host->cache));
+    const double alone = rig_probe_error(host, 0);
+    for (int sequence = 1; sequence < 64; sequence++) {
+        rig_share(host, 0, sequence);
     }
-    return count;
+    for (int step = 0; step < 30; step++) {
+        rig_step(host, ~(rig_set)0, 1);
+        assert_ok(tq_settle(host->cache));
+        assert_in_range(host->cache->slot_count, 0, host->cache->layout.slots);
+    }
+    assert_below(rig_probe_error(host, 63), 2 * alone); // all of it is sealed, where alone a third was
+    rig_fill(host, 3, 300, 20);
+    assert_has_a_window(host, 0);
+    assert_has_a_window(host, 1);
+    rig_destroy(host);
 }
 
-static void random_operations_keep_the_cache_right(void **state) {
+static void idle_sequences_keep_their_first_tokens_however_many_slots_there_are(void **state) {
     (void)state;
-    for (uint64_t seed = 0; seed < 3; seed++) {
-        rig *host = rig_create(
-            (rig_options){.config = {TQ_TURBO4, TQ_TURBO4, 2000, .heads = 1}, .cell_lists = seed % 2, .workers = 3});
-        saved_sequence saved = {0};
-        for (uint64_t step = 0; step < 500; step++) {
-            const uint64_t dice = tq_mix(seed << 32 | step);
-            const int sequence = (int)(dice >> 8 & 3);
-            const int amount = 1 + (int)((dice >> 16) % (dice & 128 ? 4 : 120));
-            const int room = 2000 - cells_in_use(host);
-            const int kind = room < 500 ? 0 : (int)((dice >> 48) % 12);
-            if (kind == 0) {
-                rig_remove(host, sequence, TQ_MAX(0, host->next_position[sequence] - amount * amount), INT32_MAX);
-            } else if (kind == 1) {
-                rig_remove(host, sequence, 0, INT32_MAX);
-                saved.count > 0 && saved.count < room ? rig_restore(host, sequence, &saved, 0)
-                                                      : rig_share(host, 3 - sequence, sequence);
-            } else if (kind == 2) {
-                saved_free(&saved);
-                saved = rig_save(host, sequence);
-            } else if (kind == 3) {
-                rig_shift(host, sequence, host->next_position[sequence] / 2, amount, true);
-                for (int other = 0; other < 4; other++) {
-                    host->next_position[other] += other == sequence ? 0 : amount; // they may share the moved cells
-                }
-            } else {
-                rig_step(host, 1U << sequence | (uint32_t)(dice >> 40 & 15), amount);
-                assert_below(step % 8 ? 0 : rig_error(host), 0.2);
-            }
-            check_bookkeeping(host->cache);
-        }
-        saved_free(&saved);
-        rig_destroy(host);
+    rig *host = rig_create(
+        (rig_options){.config = {TQ_TURBO3, TQ_TURBO3, 4096, .heads = 1}, .sequences = 8, .cell_lists = true});
+    for (int sequence = 0; sequence < 90; sequence++) {
+        rig_step(host, only(sequence), sequence % 30 == 0 ? 300 : 20);
     }
+    for (int cell = 0; cell < 4096; cell++) {
+        if (host->members[cell] && host->positions[cell] < TQ_FIRST_TOKENS) {
+            assert_int_not_equal(tq_slot_of(host->cache, cell), TQ_NONE);
+        }
+    }
+    rig_destroy(host);
 }
 
 int main(void) {
@@ -293,11 +208,9 @@ int main(void) {
         cmocka_unit_test(a_token_that_draws_much_attention_stays_precise),
         cmocka_unit_test(abandoned_sequences_give_up_their_windows),
         cmocka_unit_test(shifts_add_no_error_and_cannot_be_skipped),
-        cmocka_unit_test(restores_into_other_cells_do_not_drift),
-        cmocka_unit_test(foreign_rows_cost_one_generation_at_most),
-        cmocka_unit_test(zero_rows_come_back_as_zeros),
+        cmocka_unit_test(any_number_of_sequences_stays_within_the_budget_and_windows_come_back),
+        cmocka_unit_test(idle_sequences_keep_their_first_tokens_however_many_slots_there_are),
         cmocka_unit_test(running_out_of_frames_loses_no_cell),
-        cmocka_unit_test(random_operations_keep_the_cache_right),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

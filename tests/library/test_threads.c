@@ -3,6 +3,13 @@
 
 #include <pthread.h>
 
+// Sanitizers make every frame larger.
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+enum { SMALL_STACK = 2 << 20 };
+#else
+enum { SMALL_STACK = 128 << 10 };
+#endif
+
 static void *serve(void *data) {
     rig *host = data;
     rig_fill(host, 3, 600, 100);
@@ -13,6 +20,30 @@ static void *serve(void *data) {
     rig_fill(host, 3, 40, 1);
     rig_probe(host, 0, 3);
     return NULL;
+}
+
+static void *serve_largest_heads(void *data) {
+    rig *host = data;
+    rig_fill(host, 1, 300, 100);
+    saved_sequence saved = rig_save(host, 0);
+    rig_restore(host, 0, &saved, 0);
+    saved_free(&saved);
+    rig_probe(host, 0, 1);
+    return NULL;
+}
+
+static void the_largest_heads_fit_the_stack_that_musl_gives_a_thread(void **state) {
+    (void)state;
+    rig *host = rig_create((rig_options){.config = {TQ_TURBO3, TQ_TURBO3, .heads = 1, .key_size = TQ_MAX_HEAD_SIZE}});
+    pthread_attr_t attributes;
+    pthread_t thread;
+    assert_int_equal(pthread_attr_init(&attributes), 0);
+    assert_int_equal(pthread_attr_setstacksize(&attributes, SMALL_STACK), 0);
+    assert_int_equal(pthread_create(&thread, &attributes, serve_largest_heads, host), 0);
+    pthread_join(thread, NULL);
+    pthread_attr_destroy(&attributes);
+    assert_below(rig_error(host), 0.25);
+    rig_destroy(host);
 }
 
 static void two_caches_on_their_own_threads_match_one_thread(void **state) {
@@ -35,6 +66,9 @@ static void two_caches_on_their_own_threads_match_one_thread(void **state) {
 }
 
 int main(void) {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(two_caches_on_their_own_threads_match_one_thread)};
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(two_caches_on_their_own_threads_match_one_thread),
+        cmocka_unit_test(the_largest_heads_fit_the_stack_that_musl_gives_a_thread),
+    };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -87,7 +87,10 @@ def test_the_c_example_builds_with_pkg_config_and_with_cmake(tarball, tmp_path):
     call("cmake", "-S", examples, "-B", tmp_path, f"-DCMAKE_PREFIX_PATH={tarball}")
     call("cmake", "--build", tmp_path)
     for program in ("a.out", "attend"):
-        assert float(call(tmp_path / program, env=variables).removeprefix("output:")) == pytest.approx(1, abs=0.15)
+        numbers = [float(number) for number in re.findall(r"-?\d\.\d+", call(tmp_path / program, env=variables))]
+        squared_errors = [(stored - found) ** 2 for stored, found in zip(numbers[::2], numbers[1::2], strict=True)]
+        assert len(squared_errors) == 64
+        assert 0.005 < sum(squared_errors) / 64 < 0.09  # between the errors of 4 and of 2 bits, so it was packed
 
 
 def test_the_library_has_a_version_and_exports_its_header_alone(tarball):

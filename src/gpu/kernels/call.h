@@ -71,7 +71,7 @@ static inline tq_side_layout side_of(const call *c, int side) {
 }
 
 static inline tq_tag tag_of(const call *c, int cell) {
-    return ((TQ_GLOBAL const tq_tag *)(c->tables + c->given.cache.tags))[cell];
+    return tq_stored_tag(c->tables + c->given.cache.tags, c->given.cache.tag_bytes, cell);
 }
 
 static inline TQ_GLOBAL uint8_t *tile_of(const call *c, int side, int head, int tile) {

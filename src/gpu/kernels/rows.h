@@ -40,7 +40,12 @@ static inline void run_write(const call *c) {
     const int size = rows_of(c, side).input == TQ_FROM_NOWHERE ? 0 : side_of(c, side).size;
     TQ_LOCAL float *x = (TQ_LOCAL float *)c->shared;
     load_row(c, side, head, row, size, x);
-    store_row(x, slot_row_of(c, side, head, listed(c, row)), rows_are_halves(c, side), size);
+    TQ_GLOBAL uint8_t *stored = slot_row_of(c, side, head, listed(c, row));
+    store_row(x, stored, rows_are_halves(c, side), size);
+    // Each thread changes only the numbers that it has stored itself.
+    FOR_THREADS(i, side == KEYS ? tq_labelled_channels(c->given.cache.shared, size, head) : 0) {
+        ((TQ_GLOBAL uint16_t *)stored)[i] &= 0xFFFE;
+    }
 }
 
 // Copies the queries of the listed tokens, for policy to read.
@@ -52,52 +57,6 @@ static inline void run_gather(const call *c) {
         query_at(c, token / attention->tokens, token % attention->tokens, tq_group_number() % attention->heads);
     FOR_THREADS(i, size) {
         ((TQ_GLOBAL float *)c->output)[(uint64_t)tq_group_number() * size + i] = query[i];
-    }
-}
-
-// One head of a frame, from the listed slots and their mean.
-static inline void run_fill_frame(const call *c) {
-    const int size = c->given.cache.keys.size;
-    const int head = tq_group_number();
-    const int frame = c->given.number;
-    const tq_basis basis = basis_of(c, frame, head);
-    TQ_LOCAL float *mean = (TQ_LOCAL float *)c->shared;
-    TQ_LOCAL float *coded = mean + size;
-    TQ_LOCAL float *distances = coded + size;
-    TQ_LOCAL float *roundings = distances + TQ_TILE;
-    FOR_THREADS(i, size) {
-        mean[i] = ((TQ_GLOBAL const float *)c->input0)[head * size + i];
-    }
-    tq_barrier();
-    code_key(c, basis, mean, 0, coded, size);
-    FOR_THREADS(band, size / TQ_BAND) {
-        roundings[band] = store_band(coded, mean_of(c, frame, head), size, band);
-    }
-    FOR_THREADS(key, c->given.count) {
-        TQ_GLOBAL const uint8_t *stored = slot_row_of(c, KEYS, head, listed(c, key));
-        float distance = 0;
-        for (int i = 0; i < size; i++) {
-            const int channel = basis.order[i];
-            const float apart =
-                (stored_channel(stored, true, size, channel) - mean[channel]) * tq_brain_to_float(basis.weights[i]);
-            distance += apart * apart;
-        }
-        distances[key] = isfinite(distance) ? distance : 0;
-    }
-    tq_barrier();
-    FOR_THREADS(only, 1) {
-        float farthest = 1e-12F;
-        float rounding = 0;
-        float least_reach = INFINITY;
-        for (int key = 0; key < c->given.count; key++) {
-            farthest = fmaxf(farthest, distances[key]);
-        }
-        for (int band = 0; band < size / TQ_BAND; band++) {
-            rounding += roundings[band];
-            least_reach =
-                fminf(least_reach, tq_rung_value(basis.rungs[band]) * constants_of(c)->spreads[basis.widths[band]]);
-        }
-        *frame_head_of(c, frame, head) = tq_frame_gain(farthest, rounding, least_reach);
     }
 }
 
@@ -144,17 +103,17 @@ static inline TQ_GLOBAL uint8_t *scales_of(const call *c, int row, int head) {
     return c->input1 + (row * c->given.cache.heads + head) * per_head + (c->given.side == KEYS ? 0 : per_head - 1);
 }
 
-// The rows of consecutive cells as f16, and their scales. Cells in the window are passed over.
+// The rows of consecutive cells as f16, and their scales. Keys in the window are passed over.
 static inline void run_export(const call *c) {
     const int side = c->given.side;
     const int head = tq_group_number() % c->given.cache.heads;
     const int row = tq_group_number() / c->given.cache.heads;
     const int cell = c->given.number + row;
     const tq_tag tag = tag_of(c, cell);
-    const int size = tq_tag_is_slot(tag) ? 0 : side_of(c, side).size;
+    const int size = side == KEYS && tq_tag_is_slot(tag) ? 0 : side_of(c, side).size;
     const bool as_row = tiles_hold_rows(c, side);
     const bool in_frame = size > 0 && side == KEYS && !as_row && tag != TQ_TAG_EMPTY;
-    const int frame = in_frame ? tag : 0;
+    const int frame = in_frame ? (int)tag : 0;
     TQ_LOCAL float *x = (TQ_LOCAL float *)c->shared;
     decode_key(c, head, cell, frame, in_frame ? size : 0, x);
     FOR_THREADS(i, in_frame ? 0 : size) {

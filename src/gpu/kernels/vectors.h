@@ -94,19 +94,13 @@ static inline float stored_channel(TQ_GLOBAL const uint8_t *stored, bool as_halv
     return stored_channel_of(stored, as_halves, size, i / TQ_BAND, i % TQ_BAND);
 }
 
-// Returns the squared error.
-static inline float store_band(TQ_LOCAL const float *row, TQ_GLOBAL uint8_t *stored, int size, int band) {
+static inline void store_band(TQ_LOCAL const float *row, TQ_GLOBAL uint8_t *stored, int size, int band) {
     const uint8_t code = tq_byte_scale_code(largest_in_band(row + band * TQ_BAND));
     const float scale = tq_scale_value(code);
-    float error = 0;
     stored[size + band] = code;
     for (int i = band * TQ_BAND; i < (band + 1) * TQ_BAND; i++) {
-        const uint8_t level = (uint8_t)rounded_byte(row[i] * (scale > 0 ? 1 / scale : 0));
-        const float miss = row[i] - (float)(int8_t)level * scale;
-        stored[i] = level;
-        error += miss * miss;
+        stored[i] = (uint8_t)rounded_byte(row[i] * (scale > 0 ? 1 / scale : 0));
     }
-    return error;
 }
 
 static inline void store_row(TQ_LOCAL const float *row, TQ_GLOBAL uint8_t *stored, bool as_halves, int size) {
