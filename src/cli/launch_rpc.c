@@ -40,6 +40,7 @@ list prepare_rpc_server(const char *program, list arguments) {
     }
     load_plugin_with(split(cache.device, ','));
     set_variable(RPC_SERVER_VARIABLE, "1");
+    os_survive_closed_sockets(); // stock's server ends if a client dies while it waits for an answer
     note("clients keep their default f16 cache, which is packed here. They count it as f16, so give them --fit off and "
          "a -c from `turboquant size`");
     PUSH(&command, "-d", join(names, ","));

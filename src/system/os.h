@@ -63,6 +63,9 @@ bool os_finish(int file, const char *from, const char *to, bool secret);
 // A NULL value removes the variable.
 bool os_set_variable(const char *name, const char *value);
 
+// From here on, and in a program that this one becomes, a write to a closed socket fails and does not end the process.
+void os_survive_closed_sockets(void);
+
 // Returns only on failure.
 void os_become(char *const *command);
 

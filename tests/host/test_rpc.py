@@ -65,6 +65,12 @@ def test_our_client_packs_its_own_layers_and_says_so(local):
         assert reports(log)[0].f16_mib == pytest.approx(2 * reports(server.log)[0].f16_mib, abs=0.2)
 
 
+def test_a_server_survives_writing_to_a_client_that_is_gone():
+    with RpcServer(TURBO3) as server:
+        server.process.send_signal(signal.SIGPIPE)
+        assert perplexity("llama-perplexity", *on_real_text(context=128), "--rpc", server.address, program="env")
+
+
 def test_a_servers_memory_shows_the_saving_and_returns_when_a_client_leaves_or_is_killed(tmp_path):
     model = models.llama(tmp_path / "deep.gguf", layers=16, heads=4, kv_heads=4, width=32)
 
@@ -78,7 +84,7 @@ def test_a_servers_memory_shows_the_saving_and_returns_when_a_client_leaves_or_i
         wait_for(lambda: resident_mib(server.process.pid) < floor + 12, seconds=20)
         return peak
 
-    with RpcServer(TURBO3) as server:
+    with RpcServer(TURBO3, env={"TURBOQUANT_SEQUENCES": 1}) as server:
         floor = resident_mib(server.process.pid)
         peaks = [peak_and_floor(server, ending) for ending in (signal.SIGINT, signal.SIGKILL)]
         report = reports(server.log)[0]

@@ -172,6 +172,10 @@ bool os_set_variable(const char *name, const char *value) {
     return (value ? setenv(name, value, 1) : unsetenv(name)) == 0;
 }
 
+void os_survive_closed_sockets(void) {
+    signal(SIGPIPE, SIG_IGN);
+}
+
 void os_become(char *const *command) {
     execv(command[0], command);
 }

@@ -218,6 +218,10 @@ static BOOL WINAPI leave_to_program(DWORD event) {
 }
 
 // Windows has no exec, so this process waits and ends as the program does.
+// Windows sends no signal for that.
+void os_survive_closed_sockets(void) {
+}
+
 void os_become(char *const *command) {
     SetConsoleCtrlHandler(leave_to_program, TRUE);
     HANDLE process =
