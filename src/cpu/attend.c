@@ -10,8 +10,7 @@ static const float SKIPPED_SHARE = 1.0F / 256;
 // than the tile's part of this share of all attention, a second set of bytes adds the rest.
 static const float ROUNDED_SHARE = 1.0F / 512;
 
-// The standard deviation of a rounding error in steps, 1 / sqrt(12), and how many deviations still count as chance.
-static const float ROUNDING_ERROR = 0.2887F;
+// Rounding errors with random signs seldom add up to more than this many times their norm.
 static const float CHANCE_DEVIATIONS = 3;
 
 enum { TILES_TO_EXPECT = 4 };
@@ -151,27 +150,24 @@ static void add_value_rows(state *s) {
     }
 }
 
-// Many weights that are each too small for a byte can together hold much of a tile's attention. A loss that rounding
-// at random would give as well is left alone, since it has no direction and averages out over the tiles.
+// Many weights that are each too small for a byte can together hold much of a tile's attention. Losses that come by
+// chance have either sign and add up in squares over the tiles, so each tile is allowed more of those.
 static bool loses_weight(const state *s, int row) {
     const float lost = fabsf(v_sum(s->rounded_off[row]));
     const float step = s->weights[row].step;
-    const vf usual_error = v_splat(step * ROUNDING_ERROR);
     vf sum = {0};
     vf variance = {0};
     TQ_UNROLL
     for (int i = 0; i < TQ_TILE; i += TQ_LANES) {
         const vf weight = v_load(s->scores[row] + i);
-        const vf error = v_min(weight, usual_error);
+        const vf error = weight - v_float(v_round(weight * (1 / step))) * step;
         sum += weight;
         variance += error * error;
     }
-    if (lost * lost <= CHANCE_DEVIATIONS * CHANCE_DEVIATIONS * v_sum(variance)) {
-        return false;
-    }
+    const bool by_chance = lost * lost <= CHANCE_DEVIATIONS * CHANCE_DEVIATIONS * v_sum(variance);
+    const float part = by_chance ? sqrtf(s->tile_share) : s->tile_share;
     const float share = lost / v_sum(sum);
-    return share > ROUNDED_SHARE &&
-           share * s->masses[row] * s->gains[row] > ROUNDED_SHARE * s->tile_share * s->totals[row];
+    return share > ROUNDED_SHARE && share * s->masses[row] * s->gains[row] > ROUNDED_SHARE * part * s->totals[row];
 }
 
 static void add_levels(const state *s, const tq_level_sum *queries, int count) {
@@ -407,8 +403,8 @@ void TQ_LEVEL(tq_attend)(const tq_task *task, tq_softmax result, void *scratch) 
         attend_to_window(s);
     }
 
-    s->tile_share = 1 / (float)TQ_MAX(1, span.end_tile - span.first_tile);
-    s->skip_below = s->cache->dense_values ? 0 : SKIPPED_SHARE * s->tile_share;
+    s->tile_share = s->cache->dense_values ? 0 : 1 / (float)TQ_MAX(1, span.end_tile - span.first_tile);
+    s->skip_below = SKIPPED_SHARE * s->tile_share;
     s->tiles_skipped = 0;
     for (tq_side side = TQ_KEYS; task->first_tile < task->end_tile && side <= TQ_VALUES; side++) {
         prefetch(tq_tile(s->cache, side, task->head, task->first_tile), tq_side_of(s->cache, side)->tile_bytes);

@@ -43,7 +43,7 @@ typedef struct {
     // Softmax, by row. Totals and sums are relative to 2^origin.
     float *sums;
     float skip_below;
-    float tile_share; // one over the count of tiles
+    float tile_share; // of what a query may lose in all tiles; none if the cache is dense
     ALIGNED float origins[TQ_TASK_ROWS];
     ALIGNED float totals[TQ_TASK_ROWS];
     ALIGNED float peaks[TQ_TASK_ROWS]; // the origin of this block's weights

@@ -84,10 +84,10 @@ void every_kind_of_mask_and_score_agrees_with_the_reference(void **state) {
 
 // One key scores far above the other 127 of its tile. They have another value, so that leaving them out of the total
 // as well as the sum would show.
-static double error_beside_peaks(const char *engine, float gap) {
+static double error_beside_peaks(const char *engine, float gap, bool dense) {
     enum { SIZE = 64, CELLS = 1024, FIRST = TQ_TILE, SEEN = 4 * TQ_TILE, PEAK = 70 };
-    rig *host = rig_create(
-        (rig_options){.config = {TQ_F16, TQ_TURBO4, CELLS, 1, SIZE, .dense_values = true, .engine = engine}, .gqa = 1});
+    rig *host = rig_create((rig_options){
+        .config = {TQ_F16, TQ_TURBO4, CELLS, 1, SIZE, .dense_values = dense, .engine = engine}, .gqa = 1});
     const tq_worker alone = {host->workspace, 0, 1};
     int32_t cells[CELLS];
     for (int cell = 0; cell < CELLS; cell++) {
@@ -127,7 +127,9 @@ void many_small_weights_beside_a_peak_all_count(void **state) {
     const char *gpu = getenv("TEST_ENGINE");
     for (int level = 0; gpu ? level == 0 : tq_engine_name(level) != NULL; level++) {
         for (int step = 0; step < 12; step++) {
-            assert_below(error_beside_peaks(gpu ? gpu : tq_engine_name(level), 3 + 0.6F * (float)step), 1.0 / 256);
+            const char *engine = gpu ? gpu : tq_engine_name(level);
+            assert_below(error_beside_peaks(engine, 3 + 0.6F * (float)step, true), 1.0 / 256);
+            assert_below(error_beside_peaks(engine, 3 + 0.6F * (float)step, false), 1.0 / 256);
         }
     }
 }
