@@ -6,13 +6,6 @@
 // Unless the cache is dense, the values that one query skips carry at most this share of its attention.
 static const float SKIPPED_SHARE = 1.0F / 256;
 
-// A tile's weights are rounded to bytes. If they lose more than this share of the tile's attention that way, and more
-// than the tile's part of this share of all attention, a second set of bytes adds the rest.
-static const float ROUNDED_SHARE = 1.0F / 512;
-
-// Rounding errors with random signs seldom add up to more than this many times their norm.
-static const float CHANCE_DEVIATIONS = 3;
-
 enum { TILES_TO_EXPECT = 4 };
 
 // Just under log2(255).
@@ -66,9 +59,10 @@ TQ_INLINE void weigh_row(state *s, int row, const scale_terms *terms) {
     }
     s->masses[row] = v_sum(masses[0] + masses[1]);
     if (terms) {
-        s->rounded_off[row] = tq_quantize_weights(weights, &s->weights[row]);
+        tq_quantize_weights(weights, &s->weights[row]);
+    } else {
+        memcpy(s->scores[row], weights, sizeof weights);
     }
-    memcpy(s->scores[row], weights, sizeof weights);
 }
 
 // Turns scores into weights of up to 255, as bytes if there are `terms`. Two passes let rows overlap in the CPU.
@@ -150,53 +144,22 @@ static void add_value_rows(state *s) {
     }
 }
 
-// Many weights that are each too small for a byte can together hold much of a tile's attention. Losses that come by
-// chance have either sign and add up in squares over the tiles, so each tile is allowed more of those.
-static bool loses_weight(const state *s, int row) {
-    const float lost = fabsf(v_sum(s->rounded_off[row]));
-    const float step = s->weights[row].step;
-    vf sum = {0};
-    vf variance = {0};
-    TQ_UNROLL
-    for (int i = 0; i < TQ_TILE; i += TQ_LANES) {
-        const vf weight = v_load(s->scores[row] + i);
-        const vf error = weight - v_float(v_round(weight * (1 / step))) * step;
-        sum += weight;
-        variance += error * error;
-    }
-    const bool by_chance = lost * lost <= CHANCE_DEVIATIONS * CHANCE_DEVIATIONS * v_sum(variance);
-    const float part = by_chance ? sqrtf(s->tile_share) : s->tile_share;
-    const float share = lost / v_sum(sum);
-    return share > ROUNDED_SHARE && share * s->masses[row] * s->gains[row] > ROUNDED_SHARE * part * s->totals[row];
-}
-
-static void add_levels(const state *s, const tq_level_sum *queries, int count) {
-    const uint32_t *levels = s->cache->layout.shared ? s->shared_levels : s->levels;
-    for (int first = 0; first < count; first += TQ_PAIR) {
-        tq_add_levels(TQ_MIN(TQ_PAIR, count - first), levels, s->cache->layout.values.size, queries + first);
-    }
-}
-
 static void add_sealed_values(state *s) {
-    tq_level_sum queries[TQ_TASK_ROWS];
-    tq_level_sum rests[TQ_TASK_ROWS];
-    int rest_count = 0;
+    const tq_side_layout *values = &s->cache->layout.values;
+    const uint32_t *levels = s->cache->layout.shared ? s->shared_levels : s->levels;
     if (!s->cache->layout.shared) {
-        tq_unpack_values(&s->cache->layout.values, tq_tile(s->cache, TQ_VALUES, s->task->head, s->block.tile),
-                         s->levels);
+        tq_unpack_values(values, tq_tile(s->cache, TQ_VALUES, s->task->head, s->block.tile), s->levels);
     }
-    for (int i = 0; i < s->active_count; i++) {
-        const int row = s->active[i];
-        queries[i] =
-            (tq_level_sum){&s->weights[row], sums_of(s, row), s->fades[row], s->gains[row] * s->weights[row].step};
-        if (loses_weight(s, row)) {
-            tq_split_weights(s->scores[row], &s->weights[row], &s->rests[row]);
-            rests[rest_count++] =
-                (tq_level_sum){&s->rests[row], sums_of(s, row), 1, s->gains[row] * s->rests[row].step};
+    for (int first = 0; first < s->active_count; first += TQ_PAIR) {
+        const int count = TQ_MIN(TQ_PAIR, s->active_count - first);
+        tq_level_sum queries[TQ_PAIR] = {0};
+        for (int i = 0; i < count; i++) {
+            const int row = s->active[first + i];
+            queries[i] =
+                (tq_level_sum){&s->weights[row], sums_of(s, row), s->fades[row], s->gains[row] * s->weights[row].step};
         }
+        tq_add_levels(count, levels, values->size, queries);
     }
-    add_levels(s, queries, s->active_count);
-    add_levels(s, rests, rest_count);
 }
 
 // While tiles are added, each band's sums are in units of its own levels.
@@ -403,8 +366,7 @@ void TQ_LEVEL(tq_attend)(const tq_task *task, tq_softmax result, void *scratch) 
         attend_to_window(s);
     }
 
-    s->tile_share = s->cache->dense_values ? 0 : 1 / (float)TQ_MAX(1, span.end_tile - span.first_tile);
-    s->skip_below = SKIPPED_SHARE * s->tile_share;
+    s->skip_below = s->cache->dense_values ? 0 : SKIPPED_SHARE / (float)TQ_MAX(1, span.end_tile - span.first_tile);
     s->tiles_skipped = 0;
     for (tq_side side = TQ_KEYS; task->first_tile < task->end_tile && side <= TQ_VALUES; side++) {
         prefetch(tq_tile(s->cache, side, task->head, task->first_tile), tq_side_of(s->cache, side)->tile_bytes);

@@ -43,7 +43,6 @@ typedef struct {
     // Softmax, by row. Totals and sums are relative to 2^origin.
     float *sums;
     float skip_below;
-    float tile_share; // of what a query may lose in all tiles; none if the cache is dense
     ALIGNED float origins[TQ_TASK_ROWS];
     ALIGNED float totals[TQ_TASK_ROWS];
     ALIGNED float peaks[TQ_TASK_ROWS]; // the origin of this block's weights
@@ -54,8 +53,6 @@ typedef struct {
     int active_count;
     int tiles_skipped; // in a row, whose values no row needed
     tq_byte_weights weights[TQ_TASK_ROWS];
-    tq_byte_weights rests[TQ_TASK_ROWS];
-    vf rounded_off[TQ_TASK_ROWS]; // what `weights` lack of their sum, by lane
 
     // The queries for one basis and shift.
     int basis;
@@ -66,7 +63,7 @@ typedef struct {
     byte_queries key_bytes;
     byte_queries shared_bytes; // for the channels that keys share with values
 
-    ALIGNED float scores[TQ_TASK_ROWS][TQ_TILE]; // then the weights
+    ALIGNED float scores[TQ_TASK_ROWS][TQ_TILE]; // then the weights, where values are rows
     ALIGNED float value_scales[TQ_TILE];
     ALIGNED float scales[TQ_MAX_BANDS * TQ_TILE];
     ALIGNED float frame_scores[TQ_TILE][TQ_TASK_ROWS];

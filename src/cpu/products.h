@@ -80,27 +80,10 @@ typedef struct {
     int32_t start; // cancels TQ_VALUE_BIAS
 } tq_byte_weights;
 
-// Rounds weights to multiples of the bytes' step, and returns the multiples' sums by lane.
-TQ_INLINE vf tq_round_weights(const vf weights[TQ_TILE_VECTORS], tq_byte_weights *bytes) {
-    const float factor = 1 / bytes->step;
-    vi total = {0};
-    TQ_UNROLL
-    for (int quad = 0; quad < TQ_QUADS; quad += TQ_LANES) {
-        vu word = {0};
-        TQ_UNROLL
-        for (int byte = 0; byte < 4; byte++) {
-            const vi rounded = v_round(weights[(quad / 16 * 64 + byte * 16 + quad % 16) / TQ_LANES] * factor);
-            word |= (vu)rounded << 8 * byte;
-            total += rounded;
-        }
-        v_store_words(bytes->quads + quad, word);
-    }
-    bytes->start = TQ_VALUE_BIAS ? -TQ_VALUE_BIAS * (int32_t)v_sum(v_float(total)) : 0;
-    return v_float(total) * bytes->step;
-}
-
-// Rounds weights of up to 255. Returns by lane what the bytes lack of their sum.
-TQ_INLINE vf tq_quantize_weights(const vf weights[TQ_TILE_VECTORS], tq_byte_weights *bytes) {
+// Rounds weights of up to 255. Many that are each too small for a byte can together hold much of the attention, so it
+// is their running sum that is rounded, down each lane and on into the next. A weight of 0 stays 0, and the bytes'
+// sum is right to half a step.
+TQ_INLINE void tq_quantize_weights(const vf weights[TQ_TILE_VECTORS], tq_byte_weights *bytes) {
     vf half_sums[2] = {0};
     TQ_UNROLL
     for (int i = 0; i < TQ_TILE_VECTORS; i++) {
@@ -108,23 +91,29 @@ TQ_INLINE vf tq_quantize_weights(const vf weights[TQ_TILE_VECTORS], tq_byte_weig
     }
     const float half_sum = TQ_DOT_IN_16_BITS ? v_largest(v_max(half_sums[0], half_sums[1])) : 0;
     bytes->step = half_sum > TQ_HALF_SUM_LIMIT ? half_sum / TQ_HALF_SUM_LIMIT : 1;
-    return half_sums[0] + half_sums[1] - tq_round_weights(weights, bytes);
-}
+    const float factor = 1 / bytes->step;
 
-// Rounds the same weights down instead, and puts what is left of each into a second set of bytes.
-static inline void tq_split_weights(const float *weights, tq_byte_weights *bytes, tq_byte_weights *rest) {
-    vf wholes[TQ_TILE_VECTORS];
-    vf fractions[TQ_TILE_VECTORS];
+    vf running = v_sums_before(half_sums[0] + half_sums[1]) * factor;
+    vu rounded[TQ_TILE_VECTORS + 1];
+    rounded[0] = (vu)v_round(running);
     TQ_UNROLL
     for (int i = 0; i < TQ_TILE_VECTORS; i++) {
-        const vf steps = v_load(weights + i * TQ_LANES) * (1 / bytes->step);
-        const vf whole = v_float(v_round(v_max(steps - 0.5F, v_splat(0))));
-        wholes[i] = whole * bytes->step;
-        fractions[i] = v_max(steps - whole, v_splat(0)) * 255;
+        running += weights[i] * factor;
+        rounded[i + 1] = (vu)v_round(running);
     }
-    tq_round_weights(wholes, bytes);
-    tq_quantize_weights(fractions, rest);
-    rest->step *= bytes->step / 255;
+    TQ_UNROLL
+    for (int quad = 0; quad < TQ_QUADS; quad += TQ_LANES) {
+        vu word = {0};
+        TQ_UNROLL
+        for (int byte = 0; byte < 4; byte++) {
+            const int i = (quad / 16 * 64 + byte * 16 + quad % 16) / TQ_LANES;
+            word |= (rounded[i + 1] - rounded[i]) << 8 * byte;
+        }
+        v_store_words(bytes->quads + quad, word);
+    }
+    // Weights that are NaN round to anything, which must not overflow here.
+    const vi totals = (vi)(rounded[TQ_TILE_VECTORS] - rounded[0]) & UINT16_MAX;
+    bytes->start = TQ_VALUE_BIAS ? -TQ_VALUE_BIAS * (int32_t)v_sum(v_float(totals)) : 0;
 }
 
 // One query's sums become sums * fade + gain * the weighted levels.

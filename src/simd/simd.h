@@ -163,6 +163,18 @@ TQ_INLINE float v_sum(vf v) {
     return v[0];
 }
 
+// Gives each lane the sum of the lanes before it.
+TQ_INLINE vf v_sums_before(vf v) {
+    vf before = {0};
+    TQ_UNROLL
+    for (unsigned stride = 1; stride < TQ_LANES; stride *= 2) {
+        const vf other = v_swap(v, stride);
+        before += (vf)((vi)other & ((v_lane_numbers() & stride) != 0));
+        v += other;
+    }
+    return before;
+}
+
 TQ_INLINE float v_largest(vf v) {
     TQ_UNROLL
     for (unsigned stride = TQ_LANES / 2; stride > 0; stride /= 2) {
