@@ -15,7 +15,8 @@ PROMPT = [5 + i * i % 199 for i in range(700)]
 
 @pytest.fixture(scope="module")
 def deep(tmp_path_factory):
-    return models.llama(tmp_path_factory.mktemp("deep") / "deep.gguf", layers=8, experts=4)
+    """Each token uses both experts. With more, a rounding can change the router's choice and so the whole answer."""
+    return models.llama(tmp_path_factory.mktemp("deep") / "deep.gguf", layers=8, experts=2)
 
 
 def complete(model, *arguments, **options):
