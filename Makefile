@@ -4,6 +4,8 @@ HOST := $(CACHE)/llama.cpp-v1.0.0
 PYTHON := $(CACHE)/python/bin/python
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 MAKEFLAGS += --no-print-directory
+# PoCL takes over a minute to compile the kernels, and would do so again for each test that moves XDG_CACHE_HOME.
+export POCL_CACHE_DIR := $(CURDIR)/build/pocl
 
 # $(call build,FOLDER,CMAKE_OPTIONS)
 build = cmake -S . -B $(1) $(2) >/dev/null && cmake --build $(1) --parallel $(JOBS)
@@ -11,7 +13,7 @@ build = cmake -S . -B $(1) $(2) >/dev/null && cmake --build $(1) --parallel $(JO
 get_model = test -f "$(CACHE)/models/$(2)" || "$(PYTHON)" tools/get_model.py $(1) "$(HOST)/source" "$(CACHE)/models/$(2)" $(3)
 
 .PHONY: all host python model demo packages gpu-check gpu-check-programs soak random fuzz clean
-.PHONY: test test-build test-library test-sanitizers test-host test-gpu test-arm test-windows test-system
+.PHONY: test test-build test-library test-sanitizers test-host test-gpu test-arm windows-build test-windows test-system
 .NOTPARALLEL:
 
 all:
@@ -85,10 +87,12 @@ test-arm:
 	@$(call build,build/arm,-DTQ_TESTS=ON --toolchain cmake/aarch64.cmake)
 	ctest --test-dir build/arm --output-on-failure --no-tests=error --parallel $(JOBS) -R "engines|weights"
 
-test-windows: test-build model
+windows-build:
 	@sh tools/windows.sh "$(HOST)-windows"
 	@$(call build,build/windows,-DTQ_TESTS=ON --toolchain cmake/mingw.cmake -DCMAKE_PREFIX_PATH="$(HOST)-windows/cmocka")
 	cp "$(HOST)-windows"/cmocka/bin/*.dll build/windows/bin/
+
+test-windows: test-build model windows-build
 	export WINEPREFIX="$(CURDIR)/build/windows/wine" WINEDEBUG=-all && wine wineboot >/dev/null 2>&1 && \
 	    ctest --test-dir build/windows --output-on-failure --no-tests=error --parallel $(JOBS)
 	"$(PYTHON)" -m pytest tests/system/test_windows.py
