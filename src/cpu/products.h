@@ -113,7 +113,7 @@ TQ_INLINE void tq_quantize_weights(const vf weights[TQ_TILE_VECTORS], tq_byte_we
     }
     // Weights that are NaN round to anything, which must not overflow here.
     const vi totals = (vi)(rounded[TQ_TILE_VECTORS] - rounded[0]) & UINT16_MAX;
-    bytes->start = TQ_VALUE_BIAS ? -TQ_VALUE_BIAS * (int32_t)v_sum(v_float(totals)) : 0;
+    bytes->start = -TQ_VALUE_BIAS * (int32_t)v_sum(v_float(totals));
 }
 
 // One query's sums become sums * fade + gain * the weighted levels.
