@@ -1,5 +1,12 @@
-cmake_minimum_required(VERSION 3.18)
+cmake_minimum_required(VERSION 4.4)
 project(turboquant VERSION 0.1.0 LANGUAGES C)
+
+set(least_GNU 16)
+set(least_Clang 22)
+if(CMAKE_C_COMPILER_VERSION VERSION_LESS "${least_${CMAKE_C_COMPILER_ID}}")
+    message(FATAL_ERROR "turboquant needs GCC ${least_GNU} or Clang ${least_Clang}, and ${CMAKE_C_COMPILER} is version "
+                        "${CMAKE_C_COMPILER_VERSION}. Name a newer compiler in CC, and build in a new folder.")
+endif()
 
 option(TQ_TESTS "Build the tests, which need cmocka" OFF)
 option(TQ_OPENCL_TESTS "Also test the GPU kernels on OpenCL, which needs a device such as PoCL, and Oclgrind" OFF)
@@ -9,7 +16,8 @@ set(TQ_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address;undef
 if(NOT CMAKE_BUILD_TYPE)
     set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
 endif()
-set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_STANDARD 23)
+set(CMAKE_C_STANDARD_REQUIRED ON)
 set(CMAKE_C_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
@@ -20,7 +28,7 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/lib)
 add_compile_options(-Wall -Wextra $<$<BOOL:${TQ_TESTS}>:-Werror> -ffp-contract=fast -fno-math-errno -fno-strict-aliasing)
 add_compile_definitions(_GNU_SOURCE TQ_BUILDING_SHARED TQ_VERSION="${PROJECT_VERSION}")
 include_directories(include src)
-if(MINGW)
+if(MINGW AND CMAKE_C_COMPILER_ID STREQUAL "GNU")
     # GCC does not align the stack for AVX on Windows.
     add_compile_options($<$<COMPILE_LANGUAGE:C>:-Wa,-muse-unaligned-vector-move>)
 endif()
@@ -59,11 +67,13 @@ endif()
 
 file(GLOB kernel_inputs CONFIGURE_DEPENDS src/gpu/kernels/*.h src/gpu/arguments.h src/codec/*.h src/cache/tile.h src/weights/*.h)
 add_custom_command(
-    OUTPUT kernels.cl kernel_source.c
+    OUTPUT kernels.cl
     COMMAND ${CMAKE_COMMAND} -DSOURCES=${PROJECT_SOURCE_DIR}/src -DOUTPUT=${PROJECT_BINARY_DIR}
             -P ${PROJECT_SOURCE_DIR}/cmake/join_kernels.cmake
     DEPENDS ${kernel_inputs} cmake/join_kernels.cmake
     VERBATIM)
+set_source_files_properties(src/gpu/kernel_source.c PROPERTIES
+    OBJECT_DEPENDS ${PROJECT_BINARY_DIR}/kernels.cl COMPILE_OPTIONS --embed-dir=${PROJECT_BINARY_DIR})
 
 if(WIN32)
     set(system src/system/windows)
@@ -78,7 +88,7 @@ set(system_libraries m Threads::Threads ${CMAKE_DL_LIBS})
 
 file(GLOB core_sources CONFIGURE_DEPENDS src/codec/*.c src/cache/*.c src/gpu/*.c src/quantizer/*.c src/weights/*.c)
 set_source_files_properties(src/weights/blocks.c PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
-add_library(core OBJECT ${core_sources} ${system}/runtime.c kernel_source.c)
+add_library(core OBJECT ${core_sources} ${system}/runtime.c)
 add_library(engines OBJECT src/cpu/engines.c)
 
 # The plug-in and the command use more than the public API, so each has the library inside it.
@@ -104,7 +114,7 @@ set_target_properties(command PROPERTIES OUTPUT_NAME turboquant)
 
 set(host_scripts tools/host.sh tools/need.sh)
 foreach(script ${host_scripts})
-    get_filename_component(name ${script} NAME)
+    cmake_path(GET script FILENAME name)
     configure_file(${script} share/turboquant/${name} COPYONLY)
 endforeach()
 

@@ -106,14 +106,14 @@ soak: test-build model
 random: test-build
 	TEST_SEEDS=24 TEST_OPERATIONS=1500 build/bin/test_random
 
-# Needs clang and its sanitizer runtime. The seed is a small model that the tests' own code writes.
+# Needs Clang 22 and its sanitizer runtime. The seed is a small model that the tests' own code writes.
 FUZZ_SECONDS = 600
 fuzz: all host python
 	@mkdir -p build/fuzz/corpus
 	PYTHONPATH="tests/host:$(HOST)/source/gguf-py" "$(PYTHON)" -c \
 	    'import models; models.llama("build/fuzz/corpus/f16", layers=1, heads=1, kv_heads=1, key_size=32, width=32, hidden=32)'
 	build/bin/turboquant quantize --pure build/fuzz/corpus/f16 build/fuzz/corpus/tq TQ3_1S
-	clang -g -O1 -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all -Isrc tests/fuzz_gguf.c \
+	clang-22 -std=gnu23 -g -O1 -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all -Isrc tests/fuzz_gguf.c \
 	    src/weights/gguf.c src/weights/type_ids.c -o build/fuzz/gguf
 	build/fuzz/gguf -max_total_time=$(FUZZ_SECONDS) -verbosity=0 -print_final_stats=1 -artifact_prefix=build/fuzz/ build/fuzz/corpus
 

@@ -11,7 +11,7 @@
 
 enum { SIZE = 128, GQA = 4, BATCH = TQ_USUAL_BATCH, MOST_LAYERS = 4, SPARE_CELLS = 4096, COPIED_BYTES = 256 << 20 };
 
-static const double SECONDS = 0.5;
+static constexpr double SECONDS = 0.5;
 
 typedef struct {
     tq_gpu *gpu;
@@ -53,9 +53,9 @@ static void step(bench *self, int tokens, int columns, bool writes) {
         .observes = writes,
     };
     check(self, tq_mask_begin(self->mask, &(tq_mask_source){1, tokens, columns, .first_cell = self->filled - columns}));
-    tq_mask_load(self->mask, (tq_worker){NULL, 0, 1});
+    tq_mask_load(self->mask, (tq_worker){nullptr, 0, 1});
     for (int layer = 0; layer < self->layers; layer++) {
-        check(self, tq_direct_run(self->caches[layer], &work, (tq_handover){0}));
+        check(self, tq_direct_run(self->caches[layer], &work, (tq_handover){}));
     }
 }
 
@@ -75,7 +75,7 @@ static double time_steps(bench *self, int tokens, bool writes) {
 
 // A copy reads and writes each byte.
 static double bytes_per_microsecond(const bench *self) {
-    tq_gpu_array memory = {0};
+    tq_gpu_array memory = {};
     check(self, tq_gpu_fit(self->gpu, &memory, (size_t)2 * COPIED_BYTES) ? TQ_OK : TQ_ERROR_MEMORY);
     double best = 0;
     for (int i = 0; i < 6; i++) {
@@ -165,7 +165,7 @@ int main(int argc, char **argv) {
     printf("%7s %9s %9s %10s %8s %8s %8s %8s %9s %9s\n", "depth", "decode", "if empty", "prefill", "f16", "q8_0",
            "q4_0", "ratio", "peak MiB", "size MiB");
     for (int i = 2; i < argc; i++) {
-        time_depth(&self, (int)strtol(argv[i], NULL, 10), bandwidth);
+        time_depth(&self, (int)strtol(argv[i], nullptr, 10), bandwidth);
     }
     for (int depth = 0; argc == 2 && depth <= 131072; depth = depth ? 4 * depth : 32768) {
         time_depth(&self, depth, bandwidth);

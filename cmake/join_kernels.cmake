@@ -1,6 +1,6 @@
 # Joins the GPU kernels and the headers that they share with the CPU into one source, which drivers compile at run time.
-# Usage: cmake -DSOURCES=src -DOUTPUT=FOLDER -P join_kernels.cmake. Writes kernels.cl, and kernel_source.c to embed it.
-cmake_minimum_required(VERSION 3.18)
+# Usage: cmake -DSOURCES=src -DOUTPUT=FOLDER -P join_kernels.cmake. Writes FOLDER/kernels.cl.
+cmake_minimum_required(VERSION 4.4)
 
 function(append_file name)
     get_property(done GLOBAL PROPERTY joined_files)
@@ -22,6 +22,3 @@ append_file(gpu/kernels/target.h)
 append_file(gpu/kernels/entries.h)
 get_property(text GLOBAL PROPERTY joined_text)
 file(WRITE ${OUTPUT}/kernels.cl "${text}")
-file(READ ${OUTPUT}/kernels.cl digits HEX)
-string(REGEX REPLACE "(..)" "0x\\1," bytes "${digits}")
-file(WRITE ${OUTPUT}/kernel_source.c "const char tq_kernel_source[] = {${bytes}0};\n")

@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.18)
+cmake_minimum_required(VERSION 4.4)
 project(attend LANGUAGES C)
 find_package(turboquant 0.1 REQUIRED)
 add_executable(attend attend.c)

@@ -6,7 +6,7 @@
 #include "ggml-cpu-impl.h"
 #include "ggml-impl.h"
 
-#define SAME(ours, theirs) _Static_assert((long)(ours) == (long)(theirs), #ours " differs from " #theirs)
+#define SAME(ours, theirs) static_assert((long)(ours) == (long)(theirs), #ours " differs from " #theirs)
 #define SAME_SIZE(ours, theirs) SAME(sizeof(ours), sizeof(struct theirs))
 #define FIELD(ours, theirs, name) SAME(offsetof(ours, name), offsetof(struct theirs, name))
 #define SLOT(ours, theirs, name) SAME(offsetof(ours, name), offsetof(struct theirs, iface.name))
@@ -29,7 +29,7 @@ SAME(HOST_DEVICE_GPU, GGML_BACKEND_DEVICE_TYPE_GPU);
 SAME(HOST_DEVICE_IGPU, GGML_BACKEND_DEVICE_TYPE_IGPU);
 SAME(HOST_DEVICE_ACCEL, GGML_BACKEND_DEVICE_TYPE_ACCEL);
 SAME(ROPE_MODE_HALVES, GGML_ROPE_TYPE_NEOX);
-_Static_assert(sizeof(host_pool_params) >= sizeof(struct ggml_threadpool_params), "the pool's parameters need room");
+static_assert(sizeof(host_pool_params) >= sizeof(struct ggml_threadpool_params), "the pool's parameters need room");
 
 SAME_SIZE(host_tensor, ggml_tensor);
 FIELD(host_tensor, ggml_tensor, ne);
@@ -58,7 +58,7 @@ typedef host_type_table type_table;
 FIELD(type_table, ggml_backend_buffer_type_i, get_alloc_size_n);
 #endif
 SAME(sizeof(type_table), offsetof(struct ggml_backend_buffer_type, device));
-_Static_assert(sizeof(host_buffer_type) >= sizeof(struct ggml_backend_buffer_type), "a buffer type needs room");
+static_assert(sizeof(host_buffer_type) >= sizeof(struct ggml_backend_buffer_type), "a buffer type needs room");
 FIELD(type_table, ggml_backend_buffer_type_i, alloc_buffer);
 FIELD(type_table, ggml_backend_buffer_type_i, get_alignment);
 FIELD(type_table, ggml_backend_buffer_type_i, get_max_size);

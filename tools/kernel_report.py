@@ -42,7 +42,7 @@ def check_cuda(source: Path, target: str, cubin: Path) -> None:
 
 def check_hip(source: Path, target: str) -> None:
     flags = ["-x", "hip", "-nogpulib", "-nogpuinc", "--cuda-device-only", f"--offload-arch={target}", "-O3", "-S"]
-    assembly = output_of("clang-19", *flags, source, "-o", "-")
+    assembly = output_of("clang-22", *flags, source, "-o", "-")
     fields = r"\.name: +tq_kernel_(\w+).*?segment_fixed_size: (\d+).*?sgpr_spill_count: (\d+).*?vgpr_count: +(\d+)"
     found = re.findall(fields, assembly, re.DOTALL)
     parked = max(int(count) for _, _, count, _ in found)

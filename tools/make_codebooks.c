@@ -55,8 +55,8 @@ static void fill_search_tables(tq_codebook *book, int width) {
 
 // Codes all samples. Sets the book's distortion, and returns the mean input of each run of levels with one coarse part.
 static void measure(tq_codebook *book, int width, vf samples[BATCHES][SIZE], double centres[16]) {
-    double counts[16] = {0};
-    double sums[16] = {0};
+    double counts[16] = {};
+    double sums[16] = {};
     double error = 0;
     fill_search_tables(book, width);
     for (int batch = 0; batch < BATCHES; batch++) {

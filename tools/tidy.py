@@ -9,23 +9,16 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 
-def target_flags(compiler: str) -> list[str]:
-    machine = subprocess.run([compiler, "-dumpmachine"], capture_output=True, text=True, check=True).stdout.strip()
-    return [f"--target={machine}", "-Qunused-arguments"]
-
-
 def commands_of(folders: list[str]) -> list[list[str]]:
     commands: dict[tuple[str, str], list[str]] = {}
     for folder in folders:
         for entry in json.loads(Path(folder, "compile_commands.json").read_text()):
-            compiler, *words = shlex.split(entry["command"])
-            if not entry["file"].endswith(".c") or entry["file"].endswith("kernel_source.c"):
+            _, *words = shlex.split(entry["command"])
+            if not entry["file"].endswith(".c"):
                 continue
-            flags = [word for word in words[: words.index("-o")] if not word.startswith("-Wa,")] + target_flags(
-                compiler
-            )
+            flags = words[: words.index("-o")]
             level = next((flag for flag in flags if flag.startswith("-DTQ_LEVEL_NAME")), "")
-            commands.setdefault((entry["file"], level), ["clang-tidy", "--quiet", entry["file"], "--", *flags])
+            commands.setdefault((entry["file"], level), ["clang-tidy-22", "--quiet", entry["file"], "--", *flags])
     return list(commands.values())
 
 

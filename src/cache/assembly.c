@@ -57,7 +57,7 @@ static whole *find(tq_assembly *assembly, tq_whole kind, uint64_t name) {
         found = wholes_of(assembly, kind) + i;
     }
     if (!found || found->name != name) {
-        return NULL;
+        return nullptr;
     }
     found->used_at = ++assembly->clock;
     assembly->last[kind] = found;
@@ -71,7 +71,7 @@ static whole *start(tq_assembly *assembly, tq_whole kind, uint64_t name) {
     if (assembly->counts[kind] < assembly->capacity) {
         entry->data = malloc((size_t)assembly->sizes.pieces[kind] * assembly->sizes.piece_bytes);
         if (!entry->data) {
-            return NULL;
+            return nullptr;
         }
         assembly->counts[kind]++;
     } else {
@@ -94,7 +94,10 @@ tq_status tq_assembly_add(tq_assembly *assembly, const tq_label *label, bool *co
     const tq_label_sizes *sizes = &assembly->sizes;
     const uint64_t name = label->kind == TQ_WHOLE_FRAME ? label->frame : label->whole;
     whole *entry = find(assembly, label->kind, name);
-    if (!entry && !(entry = start(assembly, label->kind, name))) {
+    if (!entry) {
+        entry = start(assembly, label->kind, name);
+    }
+    if (!entry) {
         return TQ_ERROR_MEMORY;
     }
     const uint64_t bit = (uint64_t)1 << label->piece_number;
@@ -111,7 +114,7 @@ tq_status tq_assembly_add(tq_assembly *assembly, const tq_label *label, bool *co
 
 static const whole *find_complete(tq_assembly *assembly, tq_whole kind, uint64_t hash) {
     const whole *entry = find(assembly, kind, (uint32_t)hash);
-    return entry && entry->missing == 0 && entry->hash == hash ? entry : NULL;
+    return entry && entry->missing == 0 && entry->hash == hash ? entry : nullptr;
 }
 
 static int basis_in_cache(tq_cache *cache, uint64_t hash) {
@@ -133,7 +136,7 @@ static bool has_valid_basis(tq_assembly *assembly, const tq_cache *cache, uint64
             return false;
         }
     }
-    return entry != NULL;
+    return entry != nullptr;
 }
 
 // A cache learns its RoPE factors in its first shift, so one in a new process has none.

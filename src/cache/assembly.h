@@ -6,7 +6,7 @@
 
 typedef struct tq_assembly tq_assembly;
 
-// NULL if there is no memory.
+// nullptr if there is no memory.
 tq_assembly *tq_assembly_create(const tq_cache *cache);
 void tq_assembly_destroy(tq_assembly *assembly);
 

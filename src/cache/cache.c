@@ -69,7 +69,7 @@ tq_status tq_cache_create_on(const tq_engine *engine, const tq_config *config, i
     if (status != TQ_OK) {
         return status;
     }
-    tq_cache *made = engine ? malloc(sizeof *made) : NULL;
+    tq_cache *made = engine ? malloc(sizeof *made) : nullptr;
     if (!made) {
         return engine ? TQ_ERROR_MEMORY : TQ_ERROR_ENGINE;
     }

@@ -81,7 +81,7 @@ typedef struct {
     int end_cell; // of the last keys
     bool has_first_token;
     uint32_t first_basis;         // the serial number of the next basis, when the sequence began
-    struct tq_assembly *assembly; // the frames that are arriving in pieces, or NULL
+    struct tq_assembly *assembly; // the frames that are arriving in pieces, or nullptr
     struct tq_early_row *early;   // the keys that came before their frames
 } tq_import;
 
@@ -93,7 +93,7 @@ struct tq_cache {
     const tq_engine *engine;
     bool dense_values;
 
-    tq_mirror *mirror; // on a GPU, or NULL
+    tq_mirror *mirror; // on a GPU, or nullptr
     uint8_t *tiles[2]; // by side: [head][tile]; unused beside a mirror
     void *tags;
 

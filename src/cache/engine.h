@@ -34,11 +34,11 @@ typedef struct {
 
 // What coding and decoding work in. With the largest heads it would not fit on the stack of every system's threads.
 typedef struct tq_coding {
-    __attribute__((aligned(64))) float rows[TQ_CODE_BATCH * TQ_MAX_HEAD_SIZE];
-    __attribute__((aligned(64))) uint8_t engine[152 << 10];
+    alignas(64) float rows[TQ_CODE_BATCH * TQ_MAX_HEAD_SIZE];
+    alignas(64) uint8_t engine[152 << 10];
 } tq_coding;
 
-_Static_assert(sizeof(tq_coding) <= TQ_SCRATCH_BYTES, "a worker's scratch serves for coding too");
+static_assert(sizeof(tq_coding) <= TQ_SCRATCH_BYTES, "a worker's scratch serves for coding too");
 
 // Up to TQ_CODE_BATCH cells of one head, with a row of floats for each. Keys share a frame.
 typedef struct {
@@ -47,14 +47,14 @@ typedef struct {
     int count;
     int32_t cells[TQ_CODE_BATCH];
     tq_coding *scratch; // its rows are [count][size], and values are rotated
-    // NULL, or the scales that the rows were decoded from: per cell, a key's nibbles or a value's scale byte.
+    // nullptr, or the scales that the rows were decoded from: per cell, a key's nibbles or a value's scale byte.
     const uint8_t (*known_scales)[1 + TQ_MAX_BANDS];
 } tq_code_batch;
 
 struct tq_engine {
     const char *name;
 
-    // NULL for a CPU level. A GPU engine has these for tiles, and the fastest level's calls for rows.
+    // nullptr for a CPU level. A GPU engine has these for tiles, and the fastest level's calls for rows.
     const struct tq_mirror_calls *mirror;
 
     // `scratch` is TQ_SCRATCH_BYTES, aligned to 64.
@@ -81,7 +81,7 @@ struct tq_engine {
     void (*find_levels)(const float *x, float factor, const float *levels, int level_count, uint8_t *indices, int size);
     void (*read_levels)(const uint8_t *indices, const float *levels, float factor, float *x, int size);
 
-    // TQ weights. Finite rows become blocks as a file holds them; `importance` has an entry per column, or is NULL.
+    // TQ weights. Finite rows become blocks as a file holds them; `importance` has an entry per column, or is nullptr.
     void (*encode_weights)(tq_weight_type type, const float *values, size_t rows, size_t columns,
                            const float *importance, uint8_t *bytes);
     // Rotates and rounds a vector, into TQ_INPUT_WORDS for each block.
@@ -90,7 +90,7 @@ struct tq_engine {
     void (*multiply_weights)(tq_group group, const uint32_t *const *inputs, int count, float products[][TQ_GROUP]);
 };
 
-// NULL if this machine has no such engine.
+// nullptr if this machine has no such engine.
 const tq_engine *tq_engine_find(const char *name);
 
 tq_status tq_cache_create_on(const tq_engine *engine, const tq_config *config, int sequences, tq_cache **cache);

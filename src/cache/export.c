@@ -133,7 +133,7 @@ static tq_status export_rows(tq_cache *cache, const tq_transfer *transfer) {
     const int at_once = cache->mirror ? TQ_TRANSFER_CELLS : TQ_TILE;
     for (int first = 0; status == TQ_OK && first < transfer->count; first += at_once) {
         tq_transfer part = tq_transfer_window(cache, transfer, first, at_once);
-        part.known = NULL;
+        part.known = nullptr;
         tq_read_tiles(cache, &part);
         status = tq_mirror_status(cache);
         for (int i = 0; status == TQ_OK && i < part.count; i++) {

@@ -15,9 +15,9 @@ enum {
 
 // A basis is replaced if its error is this many times that of a new one. Bases take memory, and each costs a kernel
 // one more transform of its queries.
-static const float STALE_AT_REVIEW = 1.02F;
-static const float STALE = 1.25F;
-static const float STALE_WHILE_YOUNG = 2;
+static constexpr float STALE_AT_REVIEW = 1.02F;
+static constexpr float STALE = 1.25F;
+static constexpr float STALE_WHILE_YOUNG = 2;
 
 // What is known of the queries that will meet the keys being fitted. Either may be TQ_NONE.
 typedef struct {
@@ -165,7 +165,7 @@ static bool fit_new_frame(tq_cache *cache, int index, const tq_run *run) {
     const size_t channels = (size_t)cache->layout.heads * (size_t)cache->layout.keys.size;
     const int keys = TQ_MIN(lineage->keys + run->count, KEY_HORIZON);
     float *variance = tq_fitted_variance(cache, 0);
-    float *kept = lineage->statistics != TQ_NONE ? tq_key_variance(cache, lineage->statistics, 0) : NULL;
+    float *kept = lineage->statistics != TQ_NONE ? tq_key_variance(cache, lineage->statistics, 0) : nullptr;
     tq_run_measure(cache, run);
     for (size_t i = 0; kept && i < channels; i++) {
         variance[i] = kept[i] + (variance[i] - kept[i]) * ((float)run->count / (float)keys);

@@ -12,7 +12,7 @@ static inline bool tq_bases_are_short(const tq_cache *cache) {
     return cache->basis_count >= cache->layout.bases - 1;
 }
 
-// A frame with one user, the caller, who has checked that frames are not short. `data` is copied unless it is NULL.
+// A frame with one user, the caller, who has checked that frames are not short. `data` is copied unless it is nullptr.
 tq_tag tq_frame_new(tq_cache *cache, int basis, int32_t shift, const void *data);
 
 // Both ignore TQ_TAG_EMPTY, and caches without frames.

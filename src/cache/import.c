@@ -80,7 +80,7 @@ static void start_sequence(tq_cache *cache) {
 void tq_import_end(tq_cache *cache) {
     drop_early_rows(cache, 0, cache->layout.cells);
     tq_assembly_destroy(cache->import.assembly);
-    cache->import.assembly = NULL;
+    cache->import.assembly = nullptr;
     start_sequence(cache);
 }
 
@@ -188,13 +188,16 @@ static tq_status place_key(importer *self) {
     one.known[0] = label->from == TQ_FROM_SEALED || label->has_value_scale;
     if (label->from == TQ_FROM_SEALED && (frame != TQ_TAG_EMPTY || label->frame == 0)) {
         tq_cell_retag(cache, one.first_cell, label->frame == 0 ? TQ_TAG_PLAIN : frame);
-    } else if (label->from != TQ_FROM_ZERO && (status = tq_window_reserve(cache, 1)) == TQ_OK) {
-        const int slot = add_to_window(cache, label, &one);
-        assign_if_unshifted(cache, slot, frame);
-        if (label->frame != 0 && frame == TQ_TAG_EMPTY) {
-            status = keep_early_row(cache, label, &one);
+    } else if (label->from != TQ_FROM_ZERO) {
+        status = tq_window_reserve(cache, 1);
+        if (status == TQ_OK) {
+            const int slot = add_to_window(cache, label, &one);
+            assign_if_unshifted(cache, slot, frame);
+            if (label->frame != 0 && frame == TQ_TAG_EMPTY) {
+                status = keep_early_row(cache, label, &one);
+            }
+            self->new_slots++;
         }
-        self->new_slots++;
     }
     tq_frame_release(cache, frame);
     self->placed++;
@@ -302,7 +305,7 @@ static tq_status import_some_values(tq_cache *cache, const tq_transfer *part) {
     for (int i = 0; i < part->count; i++) {
         const tq_transfer one = tq_transfer_part(cache, part, i, i + 1);
         const int slot = tq_slot_of(cache, one.first_cell);
-        const tq_label label = tq_label_read(cache, NULL, TQ_VALUES, one.rows, NULL, one.scales);
+        const tq_label label = tq_label_read(cache, nullptr, TQ_VALUES, one.rows, nullptr, one.scales);
         one.known[0] = label.has_value_scale;
         if (slot != TQ_NONE) {
             tq_store_slot(cache, TQ_VALUES, slot, one.rows);

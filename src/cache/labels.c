@@ -15,7 +15,7 @@ static int value_scales_in(const tq_cache *cache, tq_side side) {
 
 enum { PLACE_BITS = 15, CHECK_BITS = 25, SCALES_START = PLACE_BITS + CHECK_BITS, FIRST_WINDOW_PLACE = 0x5000 };
 
-_Static_assert((int)SCALES_START == TQ_LABEL_BITS, "the window leaves room for the label of its rows");
+static_assert(SCALES_START - TQ_LABEL_BITS == 0, "the window leaves room for the label of its rows");
 
 static bool has_short_labels(const tq_cache *cache, tq_side side) {
     return SCALES_START + 8 * (size_t)value_scales_in(cache, side) <= tq_row_length(cache, side) &&
@@ -104,7 +104,7 @@ tq_label_sizes tq_label_sizes_of(const tq_cache *cache) {
         sizes.pieces[kind] = (int)TQ_CEIL_DIV(sizes.whole_bytes[kind], sizes.piece_bytes);
     }
     const bool fits = tq_has_frames(layout) && 8 * sizes.bytes <= TQ_MEAN_LOW_BITS * tq_row_length(cache, TQ_KEYS);
-    return fits ? sizes : (tq_label_sizes){0};
+    return fits ? sizes : (tq_label_sizes){};
 }
 
 static void put_number(uint8_t *bytes, uint64_t number, int count) {

@@ -13,7 +13,7 @@ enum {
     TQ_ROWS_TO_STAND_ALONE = 56,  // exported rows of one frame that are enough to carry it and its basis
 };
 
-_Static_assert(TQ_MAX_BANDS *TQ_BAND == TQ_MAX_HEAD_SIZE, "the largest head has that many bands");
+static_assert(TQ_MAX_BANDS * TQ_BAND == TQ_MAX_HEAD_SIZE, "the largest head has that many bands");
 
 typedef struct {
     tq_side_layout keys;

@@ -4,7 +4,7 @@
 #include "cache/cache.h"
 
 // Gives every new slot a lineage, frees lineages with no slots, and lists the samples for their statistics. `mask` is
-// NULL for a step that only wrote.
+// nullptr for a step that only wrote.
 void tq_lineages_update(tq_cache *cache, const tq_mask *mask);
 
 // Counts each lineage's slots, and frees those with none. Slots that wait for an import do not count as recent.

@@ -12,7 +12,7 @@ static int exponent_of(tq_half half) {
 // room for all the bytes.
 static bool share_out(const tq_half *row, size_t length, size_t count, uint8_t widths[EXPONENTS]) {
     const int most = TQ_MIN((int)TQ_CEIL_DIV(8 * count, length) + 2, TQ_MOST_LOW_BITS);
-    uint32_t numbers[2][EXPONENTS] = {0}; // neighbours are counted apart, since they often have one exponent
+    uint32_t numbers[2][EXPONENTS] = {}; // neighbours are counted apart, since they often have one exponent
     for (size_t i = 0; i < length; i++) {
         numbers[i % 2][exponent_of(row[i])]++;
     }

@@ -23,7 +23,7 @@ void tq_mask_destroy(tq_mask *mask) {
 }
 
 static const int32_t *cells_of(const tq_mask_source *source, int slice) {
-    return source->cells ? source->cells + (size_t)slice * (size_t)source->columns : NULL;
+    return source->cells ? source->cells + (size_t)slice * (size_t)source->columns : nullptr;
 }
 
 static int64_t cell_at(const tq_mask_source *source, int slice, int column) {
@@ -144,7 +144,7 @@ static void load_piece(tq_mask *mask, int slice, int token, int first_column) {
     for (int column = first_column; column < end; column += 64) {
         const int count = TQ_MIN(64, end - column);
         uint64_t visible =
-            visible_columns(mask, source->values ? values_of(source, slice, token) + column : NULL, count);
+            visible_columns(mask, source->values ? values_of(source, slice, token) + column : nullptr, count);
         // Take the columns in runs whose cells lie within 64 of each other.
         while (visible) {
             const int first = __builtin_ctzll(visible);

@@ -78,7 +78,7 @@ static bool choose_pair(const tq_cache *cache, tq_tag pair[2]) {
 
 static void merge(tq_cache *cache, const tq_tag pair[2]) {
     const int basis = cache->frames[pair[0]].basis;
-    tq_run run = {0};
+    tq_run run = {};
     tq_basis_hold(cache, basis);
     unseal_frame(cache, pair[0], &run);
     if (run.count > 0 && !tq_run_join_frame(cache, &run, pair[1])) {
@@ -140,7 +140,7 @@ void tq_free_a_basis(tq_cache *cache, uint32_t spared) {
     int replacement = TQ_NONE;
     tq_basis_hold(cache, old);
     for (tq_tag frame; (frame = first_frame_of(cache, old)) != TQ_TAG_EMPTY;) {
-        tq_run run = {0};
+        tq_run run = {};
         unseal_frame(cache, frame, &run);
         if (run.count == 0) {
             continue;
@@ -165,8 +165,8 @@ void tq_free_a_basis(tq_cache *cache, uint32_t spared) {
 
 void tq_recode_moved(tq_cache *cache, const int32_t *cells, int count, const int32_t *moves) {
     const int basis = cache->frames[tq_tag_of(cache, cells[0])].basis;
-    tq_run run = {0};
-    tq_last_turn last = {0};
+    tq_run run = {};
+    tq_last_turn last = {};
     tq_basis_hold(cache, basis);
     for (int i = 0; i < count; i++) {
         unseal(cache, cells[i], &run);

@@ -8,7 +8,7 @@
 enum { GROUP = TQ_SEAL_BATCH, LEAST_COPIES = 5, SIGN_CHANNELS = 64 };
 
 // The RMS of a random byte about its mean.
-static const float BYTE_SPREAD = 73.9F;
+static constexpr float BYTE_SPREAD = 73.9F;
 
 static int sign_channels(const tq_cache *cache) {
     return TQ_MIN(cache->layout.values.size, SIGN_CHANNELS);

@@ -7,11 +7,11 @@
 enum { FEW_KEYS = 16 }; // too few to tell how keys vary
 
 // A key this many times the usual squared distance from the mean is left out of the statistics.
-static const float OUTLIER = 32;
+static constexpr float OUTLIER = 32;
 // A frame's scales reach this many times as far as the keys that it was fitted on, for keys that join it later.
-static const float HEADROOM = 4;
+static constexpr float HEADROOM = 4;
 // The square of f16's smallest step. No variance is taken to be less.
-static const float LEAST_VARIANCE = 0x1p-48F;
+static constexpr float LEAST_VARIANCE = 0x1p-48F;
 
 static void load_key(const tq_cache *cache, int head, int slot, float *key) {
     cache->engine->widen((const tq_half *)tq_slot_row(cache, TQ_KEYS, head, slot), key, cache->layout.keys.size);
@@ -19,7 +19,7 @@ static void load_key(const tq_cache *cache, int head, int slot, float *key) {
 
 // Sums in lanes, which a compiler may vectorise without changing the order of additions.
 static float squared_distance(const float *a, const float *b, const float *weights, int size) {
-    float lanes[TQ_BAND] = {0};
+    float lanes[TQ_BAND] = {};
     for (int band = 0; band < size; band += TQ_BAND) {
         for (int i = 0; i < TQ_BAND; i++) {
             const float difference = (a[band + i] - b[band + i]) * weights[band + i];
@@ -39,14 +39,14 @@ static int mark_usual_keys(const tq_cache *cache, const tq_run *keys, int head, 
     const int size = cache->layout.keys.size;
     float key[TQ_MAX_HEAD_SIZE];
     float middle[TQ_MAX_HEAD_SIZE];
-    float ones[TQ_MAX_HEAD_SIZE] = {0};
+    float ones[TQ_MAX_HEAD_SIZE] = {};
     load_key(cache, head, keys->slots[keys->count / 2], middle);
     for (int i = 0; i < size; i++) {
         middle[i] = isfinite(middle[i]) ? middle[i] : 0;
         ones[i] = 1;
     }
     float distances[TQ_LONGEST_RUN];
-    int octaves[256] = {0};
+    int octaves[256] = {};
     for (int i = 0; i < keys->count; i++) {
         load_key(cache, head, keys->slots[i], key);
         distances[i] = squared_distance(key, middle, ones, size);
@@ -121,7 +121,7 @@ static float gain_for(const tq_cache *cache, const tq_run *run, tq_tag frame, in
     const tq_basis basis = tq_basis_of(cache, cache->frames[frame].basis, head);
     float key[TQ_MAX_HEAD_SIZE];
     float mean[TQ_MAX_HEAD_SIZE];
-    float weights[TQ_MAX_HEAD_SIZE] = {0};
+    float weights[TQ_MAX_HEAD_SIZE] = {};
     cache->engine->load_bytes((const uint8_t *)tq_frame_head_of(cache, frame, head)->means, key, size);
     cache->engine->uncode_key(basis, key, mean, size);
     float least_reach = INFINITY;
@@ -151,7 +151,7 @@ static void assign(tq_cache *cache, const tq_run *run, tq_tag frame) {
 
 void tq_run_take_new_frame(tq_cache *cache, const tq_run *run, int basis) {
     const int size = cache->layout.keys.size;
-    const tq_tag frame = tq_frame_new(cache, basis, 0, NULL);
+    const tq_tag frame = tq_frame_new(cache, basis, 0, nullptr);
     // Even keys that equal their mean come back from an export a rounding away from it, and the fewer they are, the
     // less they say about the keys that may join them.
     const float least_distance = 1 / (float)(run->count * run->count);

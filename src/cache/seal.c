@@ -135,7 +135,7 @@ tq_status tq_cache_observe(tq_cache *cache, const tq_attention *attention) {
     if (status != TQ_OK) {
         return status;
     }
-    tq_observe_mask(cache, attention ? attention->mask : NULL);
+    tq_observe_mask(cache, attention ? attention->mask : nullptr);
     tq_observe_rows(cache, attention);
     return tq_mirror_status(cache);
 }

@@ -22,7 +22,7 @@ static int32_t shifted(const tq_cache *cache, tq_tag frame, int32_t move) {
 // Frames that were fitted for slots suit the old positions only.
 static void move_rows(tq_cache *cache, const int32_t *moves) {
     const bool tiles_turn = !tq_has_frames(&cache->layout);
-    tq_last_turn last = {0};
+    tq_last_turn last = {};
     for (int cell = 0; cell < cache->layout.cells; cell++) {
         const int slot = moves[cell] != 0 ? tq_slot_of(cache, cell) : TQ_NONE;
         if (slot != TQ_NONE) {
@@ -124,7 +124,7 @@ tq_status tq_cache_shift(tq_cache *cache, const int32_t *moves, const tq_positio
     const tq_positions stored = {
         .rope = {positions->rope.size, positions->rope.offset - layout->shared, positions->rope.halves},
         .frequencies = positions->frequencies,
-        .gains = positions->gains ? positions->gains + layout->shared : NULL,
+        .gains = positions->gains ? positions->gains + layout->shared : nullptr,
     };
     frame_move *plans = malloc((1 + (size_t)layout->frames) * sizeof *plans);
     int32_t *left = malloc((size_t)layout->cells * sizeof *left);

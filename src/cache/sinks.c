@@ -9,9 +9,9 @@ enum {
 };
 
 // Shares of the attention that goes to the rated slots. A rating moves by FADE of the way to each new share.
-static const float ENTRY_SHARE = 0.02F;
-static const float EXIT_SHARE = 0.004F;
-static const float FADE = 0.06F;
+static constexpr float ENTRY_SHARE = 0.02F;
+static constexpr float EXIT_SHARE = 0.004F;
+static constexpr float FADE = 0.06F;
 
 // First tokens and sinks, then some due slots.
 typedef struct {

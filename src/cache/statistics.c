@@ -35,7 +35,7 @@ static int entry_to_take(const tq_cache *cache) {
 
 static void take_entry(tq_cache *cache, int index, int entry) {
     tq_lineage *lineage = &cache->lineages[index];
-    const tq_lineage *parent = lineage->parent != TQ_NONE ? &cache->lineages[lineage->parent] : NULL;
+    const tq_lineage *parent = lineage->parent != TQ_NONE ? &cache->lineages[lineage->parent] : nullptr;
     float *statistics = tq_query_energy(cache, entry, 0);
     if (parent && parent->statistics != TQ_NONE) {
         memmove(statistics, tq_query_energy(cache, parent->statistics, 0), tq_statistics_bytes(&cache->layout));

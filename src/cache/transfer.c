@@ -34,8 +34,8 @@ tq_transfer tq_transfer_part(const tq_cache *cache, const tq_transfer *transfer,
         .first_cell = transfer->first_cell + first,
         .count = end - first,
         .rows = transfer->rows + (size_t)first * tq_row_length(cache, transfer->side),
-        .scales = transfer->scales ? transfer->scales + (size_t)first * scales_per_cell(cache) : NULL,
-        .known = transfer->known ? transfer->known + first : NULL,
+        .scales = transfer->scales ? transfer->scales + (size_t)first * scales_per_cell(cache) : nullptr,
+        .known = transfer->known ? transfer->known + first : nullptr,
     };
 }
 
@@ -104,7 +104,7 @@ static void store_run(const tq_cache *cache, const tq_transfer *run, tq_side sto
     if (shift != 0) {
         tq_turn_for(cache, (int)(0 - (uint32_t)shift), &back);
     }
-    batch.known_scales = run->known && run->known[0] ? (const uint8_t(*)[1 + TQ_MAX_BANDS]) scales : NULL;
+    batch.known_scales = run->known && run->known[0] ? (const uint8_t (*)[1 + TQ_MAX_BANDS]) scales : nullptr;
     for (batch.head = 0; batch.head < cache->layout.heads; batch.head++) {
         for (int i = 0; i < run->count; i++) {
             const tq_transfer one = tq_transfer_part(cache, run, i, i + 1);

@@ -53,7 +53,10 @@ tq_status tq_turns_remember(tq_cache *cache, const tq_positions *positions) {
     if (!valid) {
         return TQ_ERROR_ARGUMENT;
     }
-    if (!cache->frequencies && !(cache->frequencies = calloc(tq_turn_factors(layout), sizeof(float)))) {
+    if (!cache->frequencies) {
+        cache->frequencies = calloc(tq_turn_factors(layout), sizeof(float));
+    }
+    if (!cache->frequencies) {
         return TQ_ERROR_MEMORY;
     }
     const size_t pairs = (size_t)positions->rope.size / 2;

@@ -29,7 +29,7 @@ static inline size_t tq_turns_bytes(const tq_layout *layout) {
 // Writes tq_turns_bytes of them, and returns their hash. The cache has been told its factors.
 uint64_t tq_turns_describe(const tq_cache *cache, uint8_t *bytes);
 
-// Keeps the way that keys turn. The RoPE and the gains are those of the stored channels, and the gains may be NULL.
+// Keeps the way that keys turn. The RoPE and the gains are those of the stored channels, and the gains may be nullptr.
 tq_status tq_turns_remember(tq_cache *cache, const tq_positions *positions);
 
 // Turns the keys of a cell that is in the window, or in a tile of f16 in ordinary memory.

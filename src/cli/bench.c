@@ -101,7 +101,7 @@ static void print_timing(const char *operation, const char *const values[DIMENSI
     printf("%s\n  {\"operation\": \"%s\"", json_separator, operation);
     for (int i = 0; i < DIMENSIONS; i++) {
         printf(", \"%s\": %s", dimension_names[i],
-               i <= HEAD ? json_quoted(values[i]) : format("%ld", strtol(values[i], NULL, 10)));
+               i <= HEAD ? json_quoted(values[i]) : format("%ld", strtol(values[i], nullptr, 10)));
     }
     printf(", \"seconds\": %.9f, \"slowest_seconds\": %.9f, \"bytes_per_second\": %.0f, \"bandwidth_share\": %.4f}",
            timing.median, timing.slowest, rate, rate / bandwidth);
@@ -109,10 +109,10 @@ static void print_timing(const char *operation, const char *const values[DIMENSI
 
 // Names a plotted line by the lists that have several values.
 static const char *series_name(const request *asked, const char *operation, const char *const values[DIMENSIONS]) {
-    list words = {0};
+    list words = {};
     PUSH(&words, operation, values[TYPES]);
     for (int i = ENGINE; i < DEPTH; i++) {
-        PUSH(&words, asked->lists[i].count > 1 ? format("%s %s", dimension_names[i], values[i]) : NULL);
+        PUSH(&words, asked->lists[i].count > 1 ? format("%s %s", dimension_names[i], values[i]) : nullptr);
     }
     return join(words, ", ");
 }
@@ -134,7 +134,7 @@ static void time_kernels(const request *asked, plot *figure) {
         wanted[i] = index_of(asked->operations, operation_names[i]) >= 0 || index_of(asked->operations, "all") >= 0;
     }
     const double bandwidth = measure_bandwidth(os_processor_count());
-    const char *separator = asked->model.json ? "[" : NULL;
+    const char *separator = asked->model.json ? "[" : nullptr;
     *figure = (plot){.title = "One layer", .x_label = "cells in the cache", .y_label = "calls per second"};
     if (!separator) {
         printf("This machine reads %.1f GB/s on %d threads.\n\n", bandwidth / 1e9, os_processor_count());
@@ -148,9 +148,9 @@ static void time_kernels(const request *asked, plot *figure) {
         for (int i = 0; i < BENCH_OPERATIONS; i++) {
             if (wanted[i]) {
                 print_timing(operation_names[i], values, timings[i], bandwidth, separator);
-                plot_add(figure, (plot_point){series_name(asked, operation_names[i], values), NULL, shape.depth,
+                plot_add(figure, (plot_point){series_name(asked, operation_names[i], values), nullptr, shape.depth,
                                               1 / timings[i].median});
-                separator = separator ? "," : NULL;
+                separator = separator ? "," : nullptr;
             }
         }
         fflush(stdout);

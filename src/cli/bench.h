@@ -35,7 +35,7 @@ double measure_bandwidth(int threads);
 
 typedef struct {
     const char *model;
-    const char *peer; // a llama-bench, or NULL
+    const char *peer; // a llama-bench, or nullptr
     list types;
     list depths;
     list passed_on;

@@ -18,8 +18,8 @@ enum {
     BANDWIDTH_BYTES = 512 << 20,
 };
 
-static const double WORKING_SET_BYTES = 256.0 * (1 << 20);
-static const double SECONDS_PER_TIMING = 0.5;
+static constexpr double WORKING_SET_BYTES = 256.0 * (1 << 20);
+static constexpr double SECONDS_PER_TIMING = 0.5;
 
 typedef struct {
     const bench_case *shape;
@@ -156,7 +156,7 @@ static void shift(rig *bench, tq_cache *cache) {
     for (int cell = 0; cell < bench->config.cells; cell++) {
         bench->numbers[cell] = -16;
     }
-    check(tq_cache_shift(cache, bench->numbers, &(tq_positions){rope, frequencies, NULL}));
+    check(tq_cache_shift(cache, bench->numbers, &(tq_positions){rope, frequencies, nullptr}));
 }
 
 static void call(rig *bench, tq_worker worker, bench_operation operation, int number, const tq_attention *attention) {

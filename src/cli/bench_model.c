@@ -18,7 +18,7 @@ enum { LAYERS, WAITS, READS, WRITES, BYTES, COUNTS };
 
 // For one layer and one token.
 typedef struct {
-    const char *name; // NULL with no hand-over
+    const char *name; // nullptr with no hand-over
     double counts[COUNTS];
 } route_cost;
 
@@ -31,16 +31,16 @@ typedef struct {
 static double last_number_after(const char *output, const char *label) {
     double number = 0;
     for (const char *place = output; (place = strstr(place, label)); place++) {
-        number = strtod(place + strlen(label), NULL);
+        number = strtod(place + strlen(label), nullptr);
     }
     return number;
 }
 
 static char *run_bench(const model_bench *request, const contender *who, list test) {
-    list command = {0};
+    list command = {};
     push_each(&command, (const char *const *)who->command.items);
-    PUSH(&command, "-m", request->model, "-fa", "1", "-o", "json", index_of(request->passed_on, "-r") < 0 ? "-r" : NULL,
-         "3");
+    PUSH(&command, "-m", request->model, "-fa", "1", "-o", "json",
+         index_of(request->passed_on, "-r") < 0 ? "-r" : nullptr, "3");
     push_each(&command, (const char *const *)test.items);
     push_each(&command, (const char *const *)request->passed_on.items);
     const captured run = capture(command, (capture_options){split(COUNT_VARIABLE "=1", ' '), .with_errors = true});
@@ -52,12 +52,12 @@ static char *run_bench(const model_bench *request, const contender *who, list te
 
 // Each device prints a line when a context ends.
 static route_cost route_cost_in(const char *output) {
-    route_cost cost = {0};
+    route_cost cost = {};
     for (const char *line = output; (line = strstr(line, COUNT_LINE " ")); line++) {
         const list words = split(trimmed(line, strcspn(line, "\n")), ' ');
         for (int i = 0; i < COUNTS && words.count > 1 + COUNTS; i++) {
             cost.name = words.items[1];
-            cost.counts[i] += strtod(words.items[2 + i], NULL);
+            cost.counts[i] += strtod(words.items[2 + i], nullptr);
         }
     }
     for (int i = WAITS; cost.name && i < COUNTS; i++) {
@@ -68,8 +68,8 @@ static route_cost route_cost_in(const char *output) {
 
 // ik_llama.cpp has no -d; its -gp times decode after a prompt.
 static speeds time_depth(const model_bench *request, const contender *who, const char *depth) {
-    list help = {0};
-    list test = {0};
+    list help = {};
+    list test = {};
     PUSH(&help, who->command.items[0], "--help");
     if (who->is_peer && !strstr(capture(help, (capture_options){.with_errors = true}).output, "--n-depth")) {
         PUSH(&test, "-p", "0", "-n", "0", "-gp", format("%s,%d", depth, GENERATED_TOKENS));
@@ -77,7 +77,7 @@ static speeds time_depth(const model_bench *request, const contender *who, const
     }
     PUSH(&test, "-p", format("%d", PROMPT_TOKENS), "-n", format("%d", GENERATED_TOKENS), "-d", depth);
     const char *output = run_bench(request, who, test);
-    return (speeds){strtod(strstr(output, "\"avg_ts\":") + strlen("\"avg_ts\":"), NULL),
+    return (speeds){strtod(strstr(output, "\"avg_ts\":") + strlen("\"avg_ts\":"), nullptr),
                     last_number_after(output, "\"avg_ts\":"), route_cost_in(output)};
 }
 
@@ -128,7 +128,7 @@ static const char *route_row(const char *name, int depth, speeds found, speeds s
 void time_model(const model_bench *request, plot *figure) {
     contender *all = allocate((size_t)request->types.count + 4, sizeof *all);
     const int count = list_contenders(request, all);
-    list route_rows = {0};
+    list route_rows = {};
     *figure = (plot){
         .title = name_of(request->model), .x_label = "tokens in the cache", .y_label = "decoded tokens per second"};
     if (!request->json) {
@@ -136,15 +136,16 @@ void time_model(const model_bench *request, plot *figure) {
     }
     for (int depth = 0; depth < request->depths.count; depth++) {
         const int cells = parse_number("--depth", request->depths.items[depth], 0, TQ_MAX_CELLS);
-        speeds stock = {0};
+        speeds stock = {};
         for (int i = 0; i < count; i++) {
             const speeds found = time_depth(request, &all[i], request->depths.items[depth]);
             stock = i == 0 ? found : stock;
-            print_speeds(all[i].name, cells, found, stock, !request->json ? NULL : depth + i ? "," : "[");
+            print_speeds(all[i].name, cells, found, stock, !request->json ? nullptr : depth + i ? "," : "[");
             fflush(stdout);
-            plot_add(figure, (plot_point){all[i].name, NULL, cells, found.decode});
-            PUSH(&route_rows,
-                 found.route.name ? route_row(all[i].name, cells, found, stock, count_layers(request->model)) : NULL);
+            plot_add(figure, (plot_point){all[i].name, nullptr, cells, found.decode});
+            PUSH(&route_rows, found.route.name
+                                  ? route_row(all[i].name, cells, found, stock, count_layers(request->model))
+                                  : nullptr);
         }
     }
     if (request->json) {

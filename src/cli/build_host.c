@@ -25,7 +25,7 @@ static const struct {
     {"cuda", "nvcc", "libcuda.so.1", "-DGGML_CUDA=ON"},
     {"hip", "hipcc", "libamdhip64.so", "-DGGML_HIP=ON"},
     {"vulkan", "glslc", "libvulkan.so.1", "-DGGML_VULKAN=ON"},
-    {"cpu", NULL, NULL, NULL},
+    {"cpu", nullptr, nullptr, nullptr},
 };
 
 enum { CPU = sizeof backends / sizeof *backends - 1 };
@@ -44,12 +44,14 @@ static bool is_wanted(int backend, const char *asked) {
 }
 
 int command_host(list arguments) {
-    const char *asked = NULL;
+    const char *asked = nullptr;
     bool dry_run = false;
     for (int i = 0; i < arguments.count; i++) {
         if (strcmp(arguments.items[i], "--backend") == 0) {
             asked = lower_case(flag_value(arguments, &i));
-        } else if (!(dry_run = strcmp(arguments.items[i], "--dry-run") == 0)) {
+        } else if (strcmp(arguments.items[i], "--dry-run") == 0) {
+            dry_run = true;
+        } else {
             refuse("host has no flag %s; see turboquant host --help", quoted(arguments.items[i]));
         }
     }
@@ -69,7 +71,7 @@ int command_host(list arguments) {
         fail("%s needs %s on PATH; install that toolkit, or use --backend cpu", backends[backend].name,
              backends[backend].compiler);
     }
-    list command = {0};
+    list command = {};
     PUSH(&command, shell, own_file("../share/turboquant/host.sh"), host_folder(backends[backend].name),
          backends[backend].option);
     if (!dry_run) {

@@ -53,7 +53,7 @@ int command_doctor(list arguments) {
         return show_fault("host", format("there is no %s", quoted(name)), NEW_HOST);
     }
     show("host", program);
-    const host_facts host = probe_host(program, NULL);
+    const host_facts host = probe_host(program, nullptr);
     if (host.fault) {
         return show_fault("tables", host.fault, NEW_HOST);
     }

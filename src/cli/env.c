@@ -50,7 +50,7 @@ static const char *setting_in(const char *form, const char *name, const char *va
 int command_env(list arguments) {
     const bool names_program = arguments.count > 0 && arguments.items[0][0] != '-';
     const char *form = "sh";
-    list flags = {0};
+    list flags = {};
     for (int i = names_program; i < arguments.count; i++) {
         if (strcmp(arguments.items[i], "--format") == 0) {
             form = lower_case(flag_value(arguments, &i));
@@ -62,7 +62,7 @@ int command_env(list arguments) {
         refuse("--format takes sh, powershell, systemd, docker, llama-swap or json, not %s", quoted(form));
     }
     const char *program = find_program(names_program ? arguments.items[0] : "llama-server");
-    list unmanaged = {0};
+    list unmanaged = {};
     const options asked = overlay(options_from_environment(), options_from_arguments(flags, &unmanaged));
     if (is_rpc_server(program) || is_bench(program)) {
         refuse("%s reads no variables; start it as: turboquant %s ...", name_of(program), quoted(program));
@@ -76,11 +76,11 @@ int command_env(list arguments) {
         note("llama.cpp has no variable for a draft's device; also give it -devd %s",
              quoted(command.items[command.count - 1]));
     }
-    list lines = {0};
+    list lines = {};
     const list names = variables_set();
     for (int i = 0; i < names.count; i++) {
         const char *value = getenv(names.items[i]);
-        PUSH(&lines, value ? setting_in(form, names.items[i], value) : NULL);
+        PUSH(&lines, value ? setting_in(form, names.items[i], value) : nullptr);
     }
     const bool is_json = strcmp(form, "json") == 0;
     printf("%s%s\n%s",

@@ -25,7 +25,7 @@ const char eval_help[] =
 enum { MOST_TRIES = 8, TEXT_BYTES_PER_TOKEN = 64, SECONDS_BETWEEN_NOTES = 5 };
 
 // A divergence at which about one top token in 25 changes.
-static const double ACCEPTABLE_DIVERGENCE = 0.005;
+static constexpr double ACCEPTABLE_DIVERGENCE = 0.005;
 
 typedef struct {
     const char *model;
@@ -50,12 +50,12 @@ typedef struct {
 
 static double number_after(const char *output, const char *label) {
     const char *place = strstr(output, label);
-    return place ? strtod(place + strlen(label), NULL) : NAN;
+    return place ? strtod(place + strlen(label), nullptr) : NAN;
 }
 
 static list host_command(const request *asked, const char *program, const char *type, int context) {
     const list sides = split(type, '-');
-    list command = {0};
+    list command = {};
     PUSH(&command, own_path(), program, "-m", asked->model, "-c", format("%d", context), "--fit", "off", "-fa", "on");
     PUSH(&command, "-ctk", sides.items[0], "-ctv", sides.items[sides.count - 1]);
     push_each(&command, (const char *const *)asked->passed_on.items);
@@ -106,7 +106,7 @@ static const char *write_clean_copy(gguf_span text, const request *asked, const 
 
 static captured run_perplexity(const request *asked, const char *type, list more, list variables, double *seconds) {
     list command = host_command(asked, "llama-perplexity", type, asked->context);
-    PUSH(&command, "--chunks", "1", "--no-escape", index_of(asked->passed_on, "-ub") < 0 ? "-ub" : NULL, "64");
+    PUSH(&command, "--chunks", "1", "--no-escape", index_of(asked->passed_on, "-ub") < 0 ? "-ub" : nullptr, "64");
     push_each(&command, (const char *const *)more.items);
     const double start = tq_seconds();
     const captured run = capture(command, (capture_options){.variables = variables, .with_errors = true});
@@ -116,10 +116,10 @@ static captured run_perplexity(const request *asked, const char *type, list more
 
 // Judged by the file that it writes, since llama.cpp's logger can lose its last lines when a quick run exits.
 static double write_reference(const request *asked, const char *text, const char *logits) {
-    list more = {0};
+    list more = {};
     double seconds = 0;
     PUSH(&more, "-f", text, "--kl-divergence-base", logits);
-    const captured run = run_perplexity(asked, "f16", more, (list){0}, &seconds);
+    const captured run = run_perplexity(asked, "f16", more, (list){}, &seconds);
     if (run.status != 0) {
         fail("llama-perplexity failed with an f16 cache:%s", last_lines(run.output));
     }
@@ -131,9 +131,9 @@ static double write_reference(const request *asked, const char *text, const char
 
 // A run that lost its last lines is repeated, with threads that sleep when idle and so leave the logger a core.
 static captured compare_with_reference(const request *asked, const char *type, const char *logits, double *seconds) {
-    list more = {0};
+    list more = {};
     PUSH(&more, "--kl-divergence", "--kl-divergence-base", logits);
-    captured run = run_perplexity(asked, type, more, (list){0}, seconds);
+    captured run = run_perplexity(asked, type, more, (list){}, seconds);
     for (int tries = 1; tries < MOST_TRIES && run.status == 0 && !strstr(run.output, "Same top p:"); tries++) {
         run = run_perplexity(asked, type, more, split("OMP_WAIT_POLICY=passive", ' '), seconds);
     }
@@ -227,7 +227,7 @@ static void print_results(const request *asked, const result *results, int count
 
 static void plot_results(const request *asked, const result *results, int count) {
     plot figure = {format("%s, context %d", name_of(asked->model), asked->context),
-                   "bits per value, every byte counted", "mean KL divergence from f16", NULL, 0};
+                   "bits per value, every byte counted", "mean KL divergence from f16", nullptr, 0};
     for (const result *row = results; row < results + count; row++) {
         plot_add(&figure,
                  (plot_point){row->packed ? "turboquant" : "stock llama.cpp", row->type, row->bits, row->mean});

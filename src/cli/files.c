@@ -59,13 +59,13 @@ char *cache_path(const char *name) {
 
 const char *try_make_folders(const char *path) {
     for (size_t length = 1; length <= strlen(path); length++) {
-        const char *folder = strchr(OS_FOLDER_SEPARATORS, path[length]) ? format("%.*s", (int)length, path) : NULL;
+        const char *folder = strchr(OS_FOLDER_SEPARATORS, path[length]) ? format("%.*s", (int)length, path) : nullptr;
         os_file_status status;
         if (folder && !os_status(format("%s/", folder), &status) && !os_make_folder(folder) && errno != EEXIST) {
             return folder;
         }
     }
-    return NULL;
+    return nullptr;
 }
 
 void make_folders(const char *path) {
@@ -86,10 +86,10 @@ uint64_t free_disk_bytes(const char *folder) {
 gguf_span try_map_file(const char *path) {
     os_file_status status;
     if (!os_status(path, &status)) {
-        return (gguf_span){0};
+        return (gguf_span){};
     }
     errno = status.is_folder ? EISDIR : ESPIPE;
-    const void *data = !status.is_ordinary ? NULL : status.size ? os_map(path, status.size) : "";
+    const void *data = !status.is_ordinary ? nullptr : status.size ? os_map(path, status.size) : "";
     return (gguf_span){data, data ? status.size : 0};
 }
 

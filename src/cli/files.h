@@ -16,7 +16,7 @@ bool is_executable(const char *path);
 // In the user's cache folder for turboquant, which need not exist.
 char *cache_path(const char *name);
 void make_folders(const char *path);
-const char *try_make_folders(const char *path); // returns the one that it could not make, or NULL
+const char *try_make_folders(const char *path); // returns the one that it could not make, or nullptr
 uint64_t free_disk_bytes(const char *folder);
 
 // A file that is installed with the command, by its path from the command's folder.

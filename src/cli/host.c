@@ -15,13 +15,13 @@ char *host_folder(const char *backend) {
 char *try_find_program(const char *name) {
     const char *file = os_can_run(name) ? name : format("%s" OS_PROGRAM_ENDING, name);
     if (name_of(name) != name) {
-        return is_executable(file) ? format("%s", file) : NULL;
+        return is_executable(file) ? format("%s", file) : nullptr;
     }
     char *found = search_path(file);
     const list backends = split(HOST_BACKENDS, ' ');
     for (int i = 0; !found && i < backends.count; i++) {
         char *built = format("%s/build/bin/%s", host_folder(backends.items[i]), file);
-        found = is_executable(built) ? built : NULL;
+        found = is_executable(built) ? built : nullptr;
     }
     return found;
 }
@@ -56,10 +56,10 @@ void load_plugin_with(list pairs) {
         set_variable(DISPLACED_BACKEND_VARIABLE, displaced);
     }
     set_variable("GGML_BACKEND_PATH", plugin_path());
-    set_variable(DEVICES_VARIABLE, pairs.count ? join(pairs, ",") : NULL);
+    set_variable(DEVICES_VARIABLE, pairs.count ? join(pairs, ",") : nullptr);
     // The engines can do without this folder, as in a read-only home.
     const char *kernels = getenv(TQ_KERNEL_CACHE_VARIABLE) ? getenv(TQ_KERNEL_CACHE_VARIABLE) : cache_path("kernels");
-    set_variable(TQ_KERNEL_CACHE_VARIABLE, try_make_folders(kernels) ? NULL : format("%s", kernels));
+    set_variable(TQ_KERNEL_CACHE_VARIABLE, try_make_folders(kernels) ? nullptr : format("%s", kernels));
 }
 
 void tell_sequences(const char *program, int slots) {

@@ -9,7 +9,7 @@
 
 char *host_folder(const char *backend);
 
-// A path is used as it is. A name is looked up on PATH, then in the hosts that we build. NULL if there is none.
+// A path is used as it is. A name is looked up on PATH, then in the hosts that we build. nullptr if there is none.
 char *try_find_program(const char *name);
 char *find_program(const char *name);
 

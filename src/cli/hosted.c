@@ -75,7 +75,7 @@ const char *hosted_path(const char *path) {
     set_variable(WEIGHTS_VARIABLE, "1");
     load_tensor_types(launched_program());
     const model source = open_model(path);
-    const bool header_only = getenv(SURVEY_VARIABLE) != NULL;
+    const bool header_only = getenv(SURVEY_VARIABLE) != nullptr;
     uint64_t stamp = TQ_MATRIX_LAYOUT;
     for (int i = 0; i < source.paths.count; i++) {
         stamp = tq_mix(stamp + file_stamp(source.paths.items[i]));

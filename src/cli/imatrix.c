@@ -17,7 +17,7 @@ struct imatrix {
     size_t count;
 };
 
-static _Noreturn void fail_on(const imatrix *file, const char *cause) {
+[[noreturn]] static void fail_on(const imatrix *file, const char *cause) {
     fail("cannot read the importance matrix %s: %s", quoted(file->path), cause);
 }
 
@@ -109,5 +109,5 @@ const float *importance_of(const imatrix *from, const gguf_tensor *tensor) {
         }
         return rows;
     }
-    return NULL;
+    return nullptr;
 }

@@ -7,5 +7,5 @@ typedef struct imatrix imatrix;
 
 imatrix *read_imatrix(const char *path);
 
-// A row for each matrix of the tensor, or NULL if the file has none. Stops if it has one of another size.
+// A row for each matrix of the tensor, or nullptr if the file has none. Stops if it has one of another size.
 const float *importance_of(const imatrix *from, const gguf_tensor *tensor);

@@ -38,7 +38,7 @@ static bool only_asks_for_help(list arguments) {
 }
 
 list prepare_launch(const char *program, list arguments) {
-    list command = {0};
+    list command = {};
     push(&command, program);
     set_launched_program(program);
     const options environment = options_from_environment();
@@ -46,10 +46,10 @@ list prepare_launch(const char *program, list arguments) {
     const options asked = overlay(environment, flags);
     for (option which = 0; which < MANAGED_OPTIONS; which++) {
         if (option_variable(which)) {
-            set_variable(option_variable(which), NULL); // a turbo type there would stop even --list-devices
+            set_variable(option_variable(which), nullptr); // a turbo type there would stop even --list-devices
         }
     }
-    list pairs = {0};
+    list pairs = {};
     options plan = plan_options(&asked, &pairs);
     int slots = parse_sequences(asked.values[OPTION_SLOTS]);
     if (asked.values[OPTION_PRESETS]) {
@@ -78,7 +78,7 @@ list prepare_launch(const char *program, list arguments) {
 int launch(const char *program, list arguments) {
     set_launched_program(program);
     if (only_asks_for_help(arguments)) {
-        list command = {0};
+        list command = {};
         PUSH(&command, program, arguments.items[0]);
         replace_process(command);
     }

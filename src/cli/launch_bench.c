@@ -42,7 +42,7 @@ static bench_arguments read_arguments(list arguments) {
         const char *flag = arguments.items[i];
         const option which = option_for_flag(flag);
         const bool has_value = which != NO_OPTION || is_one_of(flag, "-o --output");
-        const char *value = has_value ? flag_value(arguments, &i) : NULL;
+        const char *value = has_value ? flag_value(arguments, &i) : nullptr;
         if (which != NO_OPTION) {
             push_each(&read.values[which], (const char *const *)split(value, ',').items);
         } else if (value) {
@@ -56,7 +56,7 @@ static bench_arguments read_arguments(list arguments) {
 }
 
 static const char *replaced(const char *text, char from, const char *to) {
-    return text ? join(split(text, from), to) : NULL;
+    return text ? join(split(text, from), to) : nullptr;
 }
 
 static options combination(const bench_arguments *read, options asked, int number) {
@@ -66,7 +66,7 @@ static options combination(const bench_arguments *read, options asked, int numbe
         number /= values.count ? values.count : 1;
     }
     const char *device = asked.values[OPTION_DEVICE];
-    asked.values[OPTION_DEVICE] = device && strcmp(device, "auto") != 0 ? replaced(device, '/', ",") : NULL;
+    asked.values[OPTION_DEVICE] = device && strcmp(device, "auto") != 0 ? replaced(device, '/', ",") : nullptr;
     asked.values[OPTION_TENSOR_SPLIT] = replaced(asked.values[OPTION_TENSOR_SPLIT], ';', ",");
     return asked;
 }
@@ -76,7 +76,7 @@ static void check_other_lists(const bench_arguments *read, list pairs) {
     for (option which = 0; which < OPTION_COUNT; which++) {
         for (int i = 0; !is_varied(which) && i < read->values[which].count; i++) {
             const char *value = read->values[which].items[i];
-            options asked = {0};
+            options asked = {};
             asked.values[which] = which != OPTION_OFFLOAD ? value : is_off(value) ? "on" : "off";
             check_supported(&asked, any_packs(pairs));
         }
@@ -115,10 +115,9 @@ static void join_runs(run_list *runs, option listed) {
 
 static run_list plan_runs(const bench_arguments *read, list *pairs) {
     const options environment = options_from_environment();
-    options base = {
-        .values = {
-            [OPTION_KEYS] = environment.values[OPTION_KEYS], [OPTION_VALUES] = environment.values[OPTION_VALUES]}};
-    base.values[OPTION_RPC] = read->values[OPTION_RPC].count ? join(read->values[OPTION_RPC], ",") : NULL;
+    options base = {.values = {[OPTION_KEYS] = environment.values[OPTION_KEYS],
+                               [OPTION_VALUES] = environment.values[OPTION_VALUES]}};
+    base.values[OPTION_RPC] = read->values[OPTION_RPC].count ? join(read->values[OPTION_RPC], ",") : nullptr;
     run_list runs = {.count = 1};
     for (int i = 0; i < VARIED; i++) {
         runs.count *= read->values[varied[i]].count ? read->values[varied[i]].count : 1;
@@ -139,7 +138,7 @@ static run_list plan_runs(const bench_arguments *read, list *pairs) {
             const bool is_moot = !values[OPTION_LAYERS] || is_same(values[OPTION_DEVICE], "none");
             values[OPTION_LAYERS] = is_moot ? "999" : values[OPTION_LAYERS]; // so that stock shares a run with ours
         }
-        values[OPTION_MODEL] = values[OPTION_MODEL] ? hosted_path(values[OPTION_MODEL]) : NULL;
+        values[OPTION_MODEL] = values[OPTION_MODEL] ? hosted_path(values[OPTION_MODEL]) : nullptr;
         values[OPTION_DEVICE] = replaced(values[OPTION_DEVICE], ',', "/");
         values[OPTION_TENSOR_SPLIT] = replaced(values[OPTION_TENSOR_SPLIT], ',', "/");
     }
@@ -154,28 +153,28 @@ static run_list plan_runs(const bench_arguments *read, list *pairs) {
 
 int launch_bench(const char *program, list arguments) {
     const bench_arguments read = read_arguments(arguments);
-    list pairs = {0};
+    list pairs = {};
     const run_list runs = plan_runs(&read, &pairs);
     if (pairs.count > 0) {
         check_other_lists(&read, pairs);
         load_plugin_with(pairs);
         tell_sequences(program, 0);
     }
-    list outputs = {0};
+    list outputs = {};
     int status = 0;
     for (int i = 0; i < runs.count && status == 0; i++) {
-        list command = {0};
+        list command = {};
         push(&command, program);
         push_each(&command, (const char *const *)read.rest.items);
         for (int k = 0; k < VARIED; k++) {
             const char *value = runs.items[i].values[varied[k]];
-            PUSH(&command, value ? option_flag(varied[k]) : NULL, value);
+            PUSH(&command, value ? option_flag(varied[k]) : nullptr, value);
         }
-        PUSH(&command, pairs.count > 0 && read.values[OPTION_FLASH].count == 0 ? "-fa" : NULL, "1");
+        PUSH(&command, pairs.count > 0 && read.values[OPTION_FLASH].count == 0 ? "-fa" : nullptr, "1");
         if (runs.count == 1) {
             replace_process(command);
         }
-        const captured run = capture(command, (capture_options){0});
+        const captured run = capture(command, (capture_options){});
         push(&outputs, run.output);
         status = run.status;
     }

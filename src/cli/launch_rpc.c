@@ -8,8 +8,8 @@
 
 list prepare_rpc_server(const char *program, list arguments) {
     options asked = options_from_environment();
-    list command = {0};
-    const char *named = NULL;
+    list command = {};
+    const char *named = nullptr;
     push(&command, program);
     for (int i = 0; i < arguments.count; i++) {
         const option which = option_for_flag(arguments.items[i]);
@@ -27,8 +27,8 @@ list prepare_rpc_server(const char *program, list arguments) {
             "an RPC server's clients choose stock types themselves; name a turbo type, or start it without turboquant");
     }
     check_environment();
-    const host_facts *host = launched_host(NULL);
-    list names = named ? split(join(split(named, '/'), ","), ',') : (list){0};
+    const host_facts *host = launched_host(nullptr);
+    list names = named ? split(join(split(named, '/'), ","), ',') : (list){};
     for (int i = 0; !named && i < (host->device_count ? host->device_count : 1); i++) {
         push(&names, host->device_count ? host->devices[i].name : "CPU");
     }

@@ -7,12 +7,12 @@
 // The cells of a Markdown row, or none if the line is no row.
 static list cells_of(const char *line) {
     const list pieces = split(line, '|');
-    return line[0] == '|' && pieces.count > 2 ? (list){pieces.items + 1, pieces.count - 2} : (list){0};
+    return line[0] == '|' && pieces.count > 2 ? (list){pieces.items + 1, pieces.count - 2} : (list){};
 }
 
 // A run shows a setting's column only where it is not the default. Each goes after the one that its run has before it.
 static list all_columns(list outputs) {
-    list columns = {0};
+    list columns = {};
     for (int run = 0; run < outputs.count; run++) {
         const list own = cells_of(split(outputs.items[run], '\n').items[0]);
         for (int i = 0; i < own.count; i++) {
@@ -33,7 +33,7 @@ static void print_markdown(list outputs) {
     if (columns.count == 0) {
         return; // the first run failed before its table
     }
-    list cells = {0};
+    list cells = {};
     const char *footer = "";
     push_each(&cells, (const char *const *)columns.items);
     for (int run = 0; run < outputs.count; run++) {
@@ -55,7 +55,7 @@ static void print_markdown(list outputs) {
     }
     for (int i = 0; i < cells.count; i++) {
         const int column = i % columns.count;
-        const int hidden_bytes = strstr(cells.items[i], "±") != NULL;
+        const int hidden_bytes = strstr(cells.items[i], "±") != nullptr;
         printf("| %*s %s", widths[column] + hidden_bytes, cells.items[i], column + 1 == columns.count ? "|\n" : "");
         for (int rule = 0; i + 1 == columns.count && rule < columns.count; rule++) {
             printf("| %s: %s", (char *)memset(allocate((size_t)widths[rule], 1), '-', (size_t)widths[rule] - 1),
@@ -66,7 +66,7 @@ static void print_markdown(list outputs) {
 }
 
 static void print_json(list outputs) {
-    list objects = {0};
+    list objects = {};
     for (int i = 0; i < outputs.count; i++) {
         const char *first = strchr(outputs.items[i], '{');
         if (first && strrchr(first, '}')) {

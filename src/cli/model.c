@@ -17,8 +17,8 @@ gguf_header read_header(const char *path) {
 
 // As much of the header as can be read.
 static gguf_header try_header(const char *path) {
-    gguf_header header = {0};
-    const gguf_span file = path ? try_map_file(path) : (gguf_span){0};
+    gguf_header header = {};
+    const gguf_span file = path ? try_map_file(path) : (gguf_span){};
     if (file.data) {
         gguf_parse(file, &header);
     }
@@ -35,7 +35,7 @@ int count_layers(const char *path) {
 // Empty if the file is one of several and is not named as the first.
 static list shard_paths(const char *path, const gguf_header *header) {
     const uint64_t count = gguf_number(header, "split.count", 1);
-    list paths = {0};
+    list paths = {};
     if (count <= 1) {
         push(&paths, path);
         return paths;

@@ -23,7 +23,7 @@ gguf_header read_header(const char *path);
 // A model's layers, or 0 if that cannot be told.
 int count_layers(const char *path);
 
-// Whether any shard has types that stock llama.cpp lacks. False for NULL, and for what is no model.
+// Whether any shard has types that stock llama.cpp lacks. False for nullptr, and for what is no model.
 bool has_tq_weights(const char *path);
 
 // Stops if anything is wrong. Needs load_tensor_types.

@@ -12,7 +12,7 @@ static const struct {
     [OPTION_DRAFT_KEYS] = {"-ctkd --cache-type-k-draft --spec-draft-type-k", "LLAMA_ARG_SPEC_DRAFT_CACHE_TYPE_K"},
     [OPTION_DRAFT_VALUES] = {"-ctvd --cache-type-v-draft --spec-draft-type-v", "LLAMA_ARG_SPEC_DRAFT_CACHE_TYPE_V"},
     [OPTION_DEVICE] = {"--device -dev", "LLAMA_ARG_DEVICE"},
-    [OPTION_DRAFT_DEVICE] = {"-devd --device-draft --spec-draft-device", NULL},
+    [OPTION_DRAFT_DEVICE] = {"-devd --device-draft --spec-draft-device", nullptr},
     [OPTION_LAYERS] = {"-ngl --gpu-layers --n-gpu-layers", "LLAMA_ARG_N_GPU_LAYERS"},
     [OPTION_DRAFT_LAYERS] = {"-ngld --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl",
                              "LLAMA_ARG_N_GPU_LAYERS_DRAFT"},
@@ -84,17 +84,17 @@ option set_from_preset(options *to, const char *key, const char *value) {
 }
 
 options options_from_environment(void) {
-    options found = {0};
+    options found = {};
     for (option which = 0; which < OPTION_COUNT; which++) {
-        const char *value = table[which].variable ? getenv(table[which].variable) : NULL;
-        found.values[which] = value && *value ? format("%s", value) : NULL;
+        const char *value = table[which].variable ? getenv(table[which].variable) : nullptr;
+        found.values[which] = value && *value ? format("%s", value) : nullptr;
     }
     found.values[OPTION_OFFLOAD] = getenv(NO_OFFLOAD_VARIABLE) ? "off" : found.values[OPTION_OFFLOAD];
     return found;
 }
 
 options options_from_arguments(list arguments, list *rest) {
-    options found = {0};
+    options found = {};
     for (int i = 0; i < arguments.count; i++) {
         const int first = i;
         const char *flag = arguments.items[i];

@@ -34,13 +34,13 @@ typedef enum {
     NO_OPTION = OPTION_COUNT,
 } option;
 
-// NULL where an option is not given.
+// nullptr where an option is not given.
 typedef struct {
     const char *values[OPTION_COUNT];
 } options;
 
 const char *option_flag(option which);
-const char *option_variable(option which); // may be NULL
+const char *option_variable(option which); // may be nullptr
 
 option option_for_flag(const char *flag);
 

@@ -21,7 +21,7 @@ static bool uses_one_gpu(const options *asked) {
 static device_list stock_devices(const options *asked, role which, options *plan) {
     const host_facts *host = launched_host(asked->values[OPTION_RPC]);
     const char *given = asked->values[which.device] ? asked->values[which.device] : asked->values[OPTION_DEVICE];
-    const list names = given && strcmp(lower_case(given), "none") != 0 ? split(given, ',') : (list){0};
+    const list names = given && strcmp(lower_case(given), "none") != 0 ? split(given, ',') : (list){};
     device_list found = {allocate((size_t)names.count + (size_t)host->device_count, sizeof(stock_device *)), 0};
     for (int i = 0; i < names.count; i++) {
         found.items[found.count++] = find_device(host, names.items[i]);
@@ -41,7 +41,7 @@ static device_list stock_devices(const options *asked, role which, options *plan
 
 void place_on_stock(const options *asked, role which, options *plan) {
     const device_list devices = stock_devices(asked, which, plan);
-    list names = {0};
+    list names = {};
     for (int i = 0; i < devices.count; i++) {
         push(&names, devices.items[i]->name);
     }
@@ -64,11 +64,11 @@ static int offloaded_layers(const options *asked, role which, int *total) {
 
 // By -ts, or else by free memory. Returns their sum.
 static float find_shares(const options *asked, device_list devices, float *shares) {
-    const char *given = uses_one_gpu(asked) ? NULL : asked->values[OPTION_TENSOR_SPLIT];
-    const list parts = given ? split(join(split(given, '/'), ","), ',') : (list){0};
+    const char *given = uses_one_gpu(asked) ? nullptr : asked->values[OPTION_TENSOR_SPLIT];
+    const list parts = given ? split(join(split(given, '/'), ","), ',') : (list){};
     float sum = 0;
     for (int i = 0; i < parts.count && i < devices.count; i++) {
-        char *end = NULL;
+        char *end = nullptr;
         sum += shares[i] = strtof(parts.items[i], &end);
         if (*end || end == parts.items[i] || !(shares[i] >= 0 && shares[i] < 1e30F)) {
             refuse("-ts takes numbers such as 3,1, not %s", quoted(given));
@@ -116,9 +116,9 @@ void place_on_pair(const options *asked, role which, const char *pair, options *
 
     // The CPU also looks up rows of TQ weights, with no layers of its own.
     const bool with_cpu = offloaded != ALL_LAYERS || has_tq;
-    list names = {0};
-    list split_by = {0};
-    PUSH(&names, with_cpu ? format(has_gpus ? "%s@CPU" : "%s", pair) : NULL);
+    list names = {};
+    list split_by = {};
+    PUSH(&names, with_cpu ? format(has_gpus ? "%s@CPU" : "%s", pair) : nullptr);
     push(&split_by, format("%d", offloaded == ALL_LAYERS ? 0 : total - offloaded));
     for (int i = 0; i < devices.count && !(is_draft && offloaded == 0); i++) {
         const stock_device *device = devices.items[i];

@@ -85,7 +85,7 @@ void check_supported(const options *asked, bool packs) {
         refuse("--moe-cache-mib does not work with our devices; use --moe-cache-mib 0");
     }
     const char *concurrent = getenv("GGML_CUDA_GRAPH_OPT");
-    if (concurrent && strtol(concurrent, NULL, 10) == 1) {
+    if (concurrent && strtol(concurrent, nullptr, 10) == 1) {
         refuse("GGML_CUDA_GRAPH_OPT=1 runs parts of a layer at once, across our cuts; unset it");
     }
 }
@@ -95,7 +95,7 @@ bool any_packs(list pairs) {
 }
 
 list engine_names(void) {
-    list engines = {0};
+    list engines = {};
     while (tq_engine_name(engines.count)) {
         push(&engines, tq_engine_name(engines.count));
     }
@@ -139,7 +139,7 @@ static void place(const options *asked, role which, cache_choice choice, options
         check_environment();
         place_on_pair(asked, which, choice.device, plan);
         plan->values[OPTION_FIT] = "off";
-        PUSH(pairs, index_of(*pairs, choice.device) < 0 ? choice.device : NULL);
+        PUSH(pairs, index_of(*pairs, choice.device) < 0 ? choice.device : nullptr);
     }
 }
 

@@ -11,7 +11,7 @@ typedef struct {
     const char *stock[2]; // if not, by side
 } cache_choice;
 
-// Either name may be NULL.
+// Either name may be nullptr.
 cache_choice choose_cache(const char *keys, const char *values);
 
 // Refuses the settings that our devices cannot work with. `packs` is false for TQ weights with a stock cache.

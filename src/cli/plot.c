@@ -45,7 +45,7 @@ static double y_of(axes range, double y) {
 }
 
 static void add_text(list *svg, double x, double y, const char *attributes, const char *text) {
-    list escaped = {0};
+    list escaped = {};
     for (; *text; text++) {
         push(&escaped, format(strchr("<>&", *text) ? "&#%d;" : "%c", *text));
     }
@@ -74,8 +74,8 @@ static void add_axes(list *svg, const plot *figure, axes range) {
 
 void plot_write(const plot *figure, const char *path) {
     const axes range = fit_axes(figure);
-    list svg = {0};
-    list series = {0};
+    list svg = {};
+    list series = {};
     push(&svg, format("<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"%d\" height=\"%d\" font-family=\"sans-serif\" "
                       "font-size=\"12\">\n<rect width=\"100%%\" height=\"100%%\" fill=\"white\"/>",
                       WIDTH, HEIGHT));
@@ -83,7 +83,7 @@ void plot_write(const plot *figure, const char *path) {
     for (int i = 0; i < figure->count; i++) {
         const plot_point *point = &figure->points[i];
         const bool is_new = index_of(series, point->series) < 0;
-        PUSH(&series, is_new ? point->series : NULL);
+        PUSH(&series, is_new ? point->series : nullptr);
         const char *colour = colours[(size_t)index_of(series, point->series) % (sizeof colours / sizeof *colours)];
         const double x = x_of(range, point->x);
         const double y = y_of(range, point->y);

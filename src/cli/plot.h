@@ -3,7 +3,7 @@
 
 typedef struct {
     const char *series; // the points of one series are joined in their order
-    const char *label;  // or NULL
+    const char *label;  // or nullptr
     double x;
     double y;
 } plot_point;

@@ -8,7 +8,7 @@
 #include <string.h>
 
 typedef struct {
-    const char *header; // NULL for the lines before the first
+    const char *header; // nullptr for the lines before the first
     list lines;         // all but those of managed options
     options given;
     options asked; // with what it inherits
@@ -60,7 +60,7 @@ static bool has_options(const section *part) {
         found |= line[key_length] == '=' && strcmp(trimmed(line, key_length), "version") != 0;
     }
     for (option which = 0; which < MANAGED_OPTIONS; which++) {
-        found |= part->given.values[which] != NULL;
+        found |= part->given.values[which] != nullptr;
     }
     return found;
 }
@@ -68,7 +68,7 @@ static bool has_options(const section *part) {
 const char *translate_presets(const char *path, options environment, options flags, list *pairs, int *slots) {
     int count = 0;
     section *sections = read_sections(path, &count);
-    const section *shared = NULL;
+    const section *shared = nullptr;
     for (int i = 0; i < count; i++) {
         shared = is_shared(&sections[i]) ? &sections[i] : shared;
     }
@@ -84,7 +84,7 @@ const char *translate_presets(const char *path, options environment, options fla
         const int own_slots = parse_sequences(part->asked.values[OPTION_SLOTS]);
         *slots = TQ_MAX(*slots, own_slots > 0 ? own_slots : TQ_USUAL_SEQUENCES);
     }
-    list copy = {0};
+    list copy = {};
     for (int i = 0; i < count; i++) {
         options plan = sections[i].plan;
         PUSH(&copy, sections[i].header ? sections[i].header : "", join(sections[i].lines, "\n"));

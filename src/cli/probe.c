@@ -13,47 +13,47 @@ static const char *launched;
 
 // Each of these loads the backends and ends.
 static captured trial_run(const char *program, const char *servers, const char *mode) {
-    list command = {0};
+    list command = {};
     capture_options options = {.with_errors = true};
-    PUSH(&command, program, servers ? "--rpc" : NULL, servers);
-    PUSH(&command, is_rpc_server(program) ? "-d" : "--list-devices", is_rpc_server(program) ? "none" : NULL);
+    PUSH(&command, program, servers ? "--rpc" : nullptr, servers);
+    PUSH(&command, is_rpc_server(program) ? "-d" : "--list-devices", is_rpc_server(program) ? "none" : nullptr);
     PUSH(&options.variables, format("%s=1", mode), DEVICES_VARIABLE "=turbo4-turbo4");
     // A turbo type there would stop the program, and one of our devices does not exist yet.
     push_each(&options.variables, (const char *const *)split("LLAMA_ARG_CACHE_TYPE_K LLAMA_ARG_CACHE_TYPE_V "
                                                              "LLAMA_ARG_DEVICE LLAMA_ARG_RPC",
                                                              ' ')
                                       .items);
-    load_plugin_with((list){0});
+    load_plugin_with((list){});
     return capture(command, options);
 }
 
 static const char *fault_in(captured run) {
-    const char *said = NULL;
+    const char *said = nullptr;
     for (const char *line = run.output; (line = strstr(line, "turboquant: ")); line++) {
         said = line + strlen("turboquant: ");
     }
-    return said ? format("%.*s", (int)strcspn(said, "\n"), said) : NULL;
+    return said ? format("%.*s", (int)strcspn(said, "\n"), said) : nullptr;
 }
 
 const char *run_self_test(const char *program) {
-    const captured run = trial_run(program, NULL, SELF_TEST_VARIABLE);
+    const captured run = trial_run(program, nullptr, SELF_TEST_VARIABLE);
     const char *fault = fault_in(run);
-    return strstr(run.output, SELF_TEST_LINE) ? NULL
+    return strstr(run.output, SELF_TEST_LINE) ? nullptr
            : fault && strstr(fault, "failed") ? fault
                                               : format("it crashed in the self-test, with status %d", run.status);
 }
 
 static void read_line(host_facts *host, const char *line) {
     const list fields = split(line, '\t');
-    const char *free_part = strstr(line, " MiB free)") ? strrchr(line, ',') : NULL;
+    const char *free_part = strstr(line, " MiB free)") ? strrchr(line, ',') : nullptr;
     if (fields.count == HOST_FIELDS && strcmp(fields.items[0], PROBE_HOST_LINE) == 0) {
         host->version = fields.items[1];
         host->layout = fields.items[2];
         host->is_newer = fields.items[3][0] == '1';
     } else if (fields.count == DEVICE_FIELDS && strcmp(fields.items[0], PROBE_DEVICE_LINE) == 0) {
-        *(host->cpu.name ? &host->devices[host->device_count++] : &host->cpu) =
-            (stock_device){fields.items[1], fields.items[2][0] == '1', false,           strtod(fields.items[3], NULL),
-                           fields.items[4], fields.items[5],           fields.items[6], fields.items[7]};
+        *(host->cpu.name ? &host->devices[host->device_count++] : &host->cpu) = (stock_device){
+            fields.items[1], fields.items[2][0] == '1', false,           strtod(fields.items[3], nullptr),
+            fields.items[4], fields.items[5],           fields.items[6], fields.items[7]};
     } else if (free_part && strncmp(line, "RPC", 3) == 0) {
         int place = host->device_count++;
         for (; place > 0 && !host->devices[place - 1].remote; place--) {
@@ -62,7 +62,7 @@ static void read_line(host_facts *host, const char *line) {
         host->devices[place] = (stock_device){.name = trimmed(line, strcspn(line, ":")),
                                               .by_default = true,
                                               .remote = true,
-                                              .free_bytes = strtod(free_part + 1, NULL) * MIB};
+                                              .free_bytes = strtod(free_part + 1, nullptr) * MIB};
     }
 }
 
@@ -98,7 +98,7 @@ static const char *test_once(const char *program, const char *version) {
     const char *path = cache_path(format("hosts/%016llx", (unsigned long long)stamp));
     const gguf_span kept = try_map_file(path);
     if (kept.data && kept.size == 0) {
-        return NULL;
+        return nullptr;
     }
     // Only a pass is kept. A test may also fail because it was killed or had no memory, and it is quick to repeat.
     const char *fault = run_self_test(program);
@@ -111,7 +111,7 @@ static const char *test_once(const char *program, const char *version) {
 }
 
 host_facts probe_host(const char *program, const char *servers) {
-    set_variable(TRUSTED_VARIABLE, NULL);
+    set_variable(TRUSTED_VARIABLE, nullptr);
     host_facts host = read_facts(program, servers);
     if (host.is_newer) {
         const char *fault = test_once(program, host.version);
@@ -150,7 +150,7 @@ const host_facts *launched_host(const char *servers) {
 }
 
 const stock_device *find_device(const host_facts *host, const char *name) {
-    list names = {0};
+    list names = {};
     for (int i = 0; i < host->device_count; i++) {
         if (strcasecmp(host->devices[i].name, name) == 0) {
             return &host->devices[i];

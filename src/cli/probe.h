@@ -8,14 +8,14 @@ typedef struct {
     bool by_default; // llama.cpp uses it when no device is named
     bool remote;
     double free_bytes;
-    const char *engine; // empty if none can serve it; NULL for a remote one, as are the rest
+    const char *engine; // empty if none can serve it; nullptr for a remote one, as are the rest
     const char *route;
     const char *description;
     const char *problem; // with the engines that were tried first, or empty
 } stock_device;
 
 typedef struct {
-    const char *fault; // why the plug-in cannot serve the program, or NULL
+    const char *fault; // why the plug-in cannot serve the program, or nullptr
     const char *version;
     const char *layout;
     bool is_newer;
@@ -24,10 +24,10 @@ typedef struct {
     int device_count;
 } host_facts;
 
-// `servers` is a value of --rpc, or NULL. A newer host is self-tested once, and the result is kept.
+// `servers` is a value of --rpc, or nullptr. A newer host is self-tested once, and the result is kept.
 host_facts probe_host(const char *program, const char *servers);
 
-// Why the host fails the self-test, or NULL.
+// Why the host fails the self-test, or nullptr.
 const char *run_self_test(const char *program);
 
 // The same for the program that is being launched. It is probed at the first call, and a fault stops the command.

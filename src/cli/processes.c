@@ -15,7 +15,7 @@ char *search_path(const char *name) {
             return candidate;
         }
     }
-    return NULL;
+    return nullptr;
 }
 
 char *find_library_of(const char *program, const char *stem) {
@@ -29,12 +29,12 @@ char *find_library_of(const char *program, const char *stem) {
             return path;
         }
     }
-    return NULL;
+    return nullptr;
 }
 
 void *load_library_of(const char *program, const char *stem) {
     const char *path = find_library_of(program, stem);
-    void *library = path ? tq_library_open(path) : NULL;
+    void *library = path ? tq_library_open(path) : nullptr;
     if (!library) {
         fail("%s comes without the library %s; `turboquant host` builds a llama.cpp that has it", quoted(program),
              stem);
@@ -60,7 +60,7 @@ static void put_variable(const char *name, const char *value) {
 
 void set_variable(const char *name, const char *value) {
     put_variable(name, value);
-    PUSH(&names_set, index_of(names_set, name) < 0 ? name : NULL);
+    PUSH(&names_set, index_of(names_set, name) < 0 ? name : nullptr);
 }
 
 list variables_set(void) {
@@ -68,7 +68,7 @@ list variables_set(void) {
 }
 
 void replace_process(list command) {
-    fflush(NULL);
+    fflush(nullptr);
     os_become(command.items);
     note("cannot run %s: %s", quoted(command.items[0]), strerror(errno));
     exit(EXIT_NOT_FOUND - 1);
@@ -102,17 +102,17 @@ static char *apply_setting(const char *setting) {
     char *name = equals ? format("%.*s", (int)(equals - setting), setting) : format("%s", setting);
     const char *old = getenv(name);
     char *undo = old ? format("%s=%s", name, old) : name;
-    put_variable(name, equals ? equals + 1 : NULL);
+    put_variable(name, equals ? equals + 1 : nullptr);
     return undo;
 }
 
 captured capture(list command, capture_options options) {
-    list undo = {0};
+    list undo = {};
     for (int i = 0; i < options.variables.count; i++) {
         push(&undo, apply_setting(options.variables.items[i]));
     }
     os_child child;
-    fflush(NULL);
+    fflush(nullptr);
     if (!os_start(command.items, options.with_errors, &child)) {
         fail("cannot start %s: %s", quoted(command.items[0]), strerror(errno));
     }
@@ -139,21 +139,21 @@ typedef struct {
 static void *start_thread(void *argument) {
     const thread_start *start = argument;
     start->work(start->data, start->index, start->count);
-    return NULL;
+    return nullptr;
 }
 
 void run_threads(int count, void (*work)(void *data, int index, int count), void *data) {
     thread_start *starts = allocate((size_t)count, sizeof *starts);
     for (int index = 1; index < count; index++) {
         starts[index] = (thread_start){.work = work, .data = data, .index = index, .count = count};
-        const int error = pthread_create(&starts[index].thread, NULL, start_thread, &starts[index]);
+        const int error = pthread_create(&starts[index].thread, nullptr, start_thread, &starts[index]);
         if (error) {
             fail("cannot start %d threads: %s", count, strerror(error));
         }
     }
     work(data, 0, count);
     for (int index = 1; index < count; index++) {
-        pthread_join(starts[index].thread, NULL);
+        pthread_join(starts[index].thread, nullptr);
     }
     free(starts);
 }

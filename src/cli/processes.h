@@ -3,24 +3,24 @@
 
 #include "cli/files.h"
 
-// NULL if no folder of PATH has it.
+// nullptr if no folder of PATH has it.
 char *search_path(const char *name);
 
-// A shared library that was built or installed with the program. The first returns NULL if there is none.
+// A shared library that was built or installed with the program. The first returns nullptr if there is none.
 char *find_library_of(const char *program, const char *stem);
 void *load_library_of(const char *program, const char *stem);
 void *find_symbol(void *library, const char *name);
 
-// A NULL value removes the variable.
+// A nullptr value removes the variable.
 void set_variable(const char *name, const char *value);
 list variables_set(void); // the names given to it so far
 
-_Noreturn void replace_process(list command);
+[[noreturn]] void replace_process(list command);
 
 typedef struct {
     list variables;                            // NAME=value, or NAME to remove one, for this program only
     bool with_errors;                          // standard error is captured too, not passed through
-    void (*on_output)(const char *all_so_far); // may be NULL
+    void (*on_output)(const char *all_so_far); // may be nullptr
 } capture_options;
 
 typedef struct {

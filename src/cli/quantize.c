@@ -105,7 +105,7 @@ static request read_request(list arguments) {
 static tensor_plan *plan_quantization(const request *asked, const model *source) {
     tensor_type *types = allocate(source->tensor_count, sizeof *types);
     tensor_plan *plans = allocate(source->tensor_count, sizeof *plans);
-    const imatrix *importance = asked->importance ? read_imatrix(asked->importance) : NULL;
+    const imatrix *importance = asked->importance ? read_imatrix(asked->importance) : nullptr;
     size_t weighed = 0;
     apply_recipe(&asked->rules, source, types);
     for (size_t i = 0; i < source->tensor_count; i++) {
@@ -120,8 +120,8 @@ static tensor_plan *plan_quantization(const request *asked, const model *source)
             refuse("%s is already %s, and quantizing it again adds error; use --allow-requantize",
                    quoted(tensor->header->name), tensor_type_name(tensor->type));
         }
-        plans[i].importance = importance ? importance_of(importance, tensor->header) : NULL;
-        weighed += plans[i].importance != NULL;
+        plans[i].importance = importance ? importance_of(importance, tensor->header) : nullptr;
+        weighed += plans[i].importance != nullptr;
         if (!plans[i].importance && needs_importance(types[i])) {
             refuse("%s needs an importance matrix for %s; use --imatrix", tensor_type_name(types[i]),
                    quoted(tensor->header->name));

@@ -75,13 +75,13 @@ void add_override(recipe *to, const char *text) {
 static bool contains_any(const char *name, list parts) {
     bool found = false;
     for (int i = 0; i < parts.count; i++) {
-        found |= strstr(name, parts.items[i]) != NULL;
+        found |= strstr(name, parts.items[i]) != nullptr;
     }
     return found;
 }
 
 static tensor_type type_in_mixture(const struct mixture *mix, const model *source, const char *name) {
-    const long layer = strncmp(name, "blk.", 4) == 0 ? strtol(name + 4, NULL, 10) : -1;
+    const long layer = strncmp(name, "blk.", 4) == 0 ? strtol(name + 4, nullptr, 10) : -1;
     const uint64_t layers = gguf_model_number(&source->header, "block_count", 0);
     if (layer < mix->edge_layers || (uint64_t)layer + (uint64_t)mix->edge_layers >= layers) {
         return TYPE_Q8_0;

@@ -12,7 +12,7 @@ typedef struct {
 
 typedef struct {
     tensor_type base;
-    const struct mixture *mixture; // or NULL
+    const struct mixture *mixture; // or nullptr
     bool pure;
     bool leave_output;
     tensor_type output_type; // or NO_TYPE

@@ -39,7 +39,7 @@ static uint64_t tensor_bytes(const gguf_tensor *tensor, tensor_type type) {
 }
 
 rewrite_totals measure_rewrite(const rewrite_job *job) {
-    rewrite_totals totals = {0};
+    rewrite_totals totals = {};
     for (size_t i = 0; i < written_tensors(job); i++) {
         const model_tensor *tensor = &job->source->tensors[i];
         totals.source_bytes += tensor_bytes(tensor->header, tensor->type);
@@ -108,7 +108,7 @@ static void put_header(bytes *to, const rewrite_job *job, uint64_t *offsets) {
     const size_t count = written_tensors(job);
     put(to, "GGUF\3\0\0", 8);
     put_number(to, count, 8);
-    put_number(to, put_keys(&(bytes){0}, job, alignment), 8);
+    put_number(to, put_keys(&(bytes){}, job, alignment), 8);
     put_keys(to, job, alignment);
     offsets[0] = 0;
     for (size_t i = 0; i < count; i++) {
@@ -137,7 +137,7 @@ static uint64_t pieces_per_matrix(const gguf_tensor *tensor) {
 }
 
 static double squared_distance(const float *a, const float *b, size_t count) {
-    float lanes[TQ_GROUP] = {0};
+    float lanes[TQ_GROUP] = {};
     double sum = 0;
     for (size_t first = 0; first < count; first += TQ_GROUP) {
         for (size_t i = 0; i < TQ_MIN(count - first, TQ_GROUP); i++) {
@@ -154,10 +154,10 @@ static double squared_distance(const float *a, const float *b, size_t count) {
 static void convert_rows(const model_tensor *tensor, tensor_plan plan, const uint8_t *from, size_t rows, uint8_t *to,
                          rewrite_totals *totals) {
     const size_t columns = tensor->header->shape[0];
-    float *values = reallocate(NULL, 2 * rows * columns, sizeof *values);
+    float *values = reallocate(nullptr, 2 * rows * columns, sizeof *values);
     float *decoded = values + rows * columns;
     decode_rows(tensor->type, from, rows, columns, values);
-    const double energy = squared_distance(values, NULL, rows * columns);
+    const double energy = squared_distance(values, nullptr, rows * columns);
     if (!isfinite(energy)) {
         fail("%s holds values that are not finite, so the model is damaged", quoted(tensor->header->name));
     }
@@ -178,7 +178,7 @@ static void write_piece(const writer *out, size_t index, uint64_t piece, rewrite
     const size_t source_row = row_bytes_of(tensor->type, header->shape[0]);
     const size_t row_bytes = row_bytes_of(plan.type, header->shape[0]);
     const uint8_t *from = tensor->data + (matrix * header->shape[1] + first) * source_row;
-    uint8_t *made = reallocate(NULL, rows, row_bytes);
+    uint8_t *made = reallocate(nullptr, rows, row_bytes);
     uint64_t offset = (matrix * header->shape[1] + first) * row_bytes;
     if (plan.carried) {
         const tq_matrix_shape shape = {weight_type_of(plan.type), header->shape[1], header->shape[0] / TQ_BLOCK};
@@ -192,7 +192,7 @@ static void write_piece(const writer *out, size_t index, uint64_t piece, rewrite
         write_at(out->file, out->offsets[index] + tq_mark_offset(shape, matrix), mark, first == 0 ? sizeof mark : 0);
         offset = tq_group_offset(shape, matrix, first);
     } else if (plan.type != tensor->type) {
-        plan.importance = plan.importance ? plan.importance + matrix * header->shape[0] : NULL;
+        plan.importance = plan.importance ? plan.importance + matrix * header->shape[0] : nullptr;
         convert_rows(tensor, plan, from, rows, made, totals);
     } else {
         memcpy(made, from, rows * row_bytes);
@@ -202,8 +202,7 @@ static void write_piece(const writer *out, size_t index, uint64_t piece, rewrite
     free(made);
 }
 
-static void write_pieces(void *data, int thread, int threads) {
-    (void)threads;
+static void write_pieces(void *data, int thread, int) {
     writer *out = data;
     const size_t tensors = written_tensors(out->job);
     double last_note = tq_seconds();
@@ -240,7 +239,7 @@ rewrite_totals rewrite_model(const rewrite_job *job, const char *path) {
     writer out = {.job = job,
                   .offsets = allocate(tensors + 1, sizeof(uint64_t)),
                   .first_pieces = allocate(tensors + 1, sizeof(uint64_t))};
-    bytes header = {0};
+    bytes header = {};
     put_header(&header, job, out.offsets);
     check_target(job, path, header.size + (job->header_only ? 0 : totals.bytes));
     header = (bytes){allocate(header.size, 1), 0};
@@ -263,14 +262,14 @@ rewrite_totals rewrite_model(const rewrite_job *job, const char *path) {
 
 void print_rewrite(const rewrite_job *job, rewrite_totals totals) {
     double values = 0;
-    list counts = {0};
+    list counts = {};
     for (tensor_type type = 0; type <= TQ_WRITTEN_ID + TQ4_1S; type++) {
         size_t count = 0;
         for (size_t i = 0; i < job->source->tensor_count; i++) {
             count += job->plans[i].type == type;
             values += job->plans[i].type == type ? (double)job->source->tensors[i].header->elements : 0;
         }
-        PUSH(&counts, count ? format("%zu %s", count, tensor_type_name(type)) : NULL);
+        PUSH(&counts, count ? format("%zu %s", count, tensor_type_name(type)) : nullptr);
     }
     printf("tensors: %s\n", join(counts, ", "));
     printf("size: %.2f MiB to %.2f MiB (%+.1f%%), %.2f bits per weight\n", (double)totals.source_bytes / MIB,

@@ -6,7 +6,7 @@
 typedef struct {
     tensor_type type;
     bool carried;            // TQ weights go into the layout of weights/matrix.h
-    const float *importance; // a row for each matrix, or NULL
+    const float *importance; // a row for each matrix, or nullptr
 } tensor_plan;
 
 typedef struct {

@@ -54,9 +54,9 @@ static const struct {
 
 static void read_survey_line(survey *found, const char *line) {
     const list words = split(line, ' ');
-    int numbers[MOST_FIELDS] = {0};
+    int numbers[MOST_FIELDS] = {};
     for (int i = 1; i < words.count && i <= MOST_FIELDS; i++) {
-        numbers[i - 1] = (int)strtol(words.items[i], NULL, 10);
+        numbers[i - 1] = (int)strtol(words.items[i], nullptr, 10);
     }
     if (strcmp(words.items[0], SURVEY_PLAIN_LINE) == 0) {
         found->parts[found->part_count++] = (cache_part){.shape.cells = numbers[0], .cell_bytes = numbers[1]};
@@ -75,7 +75,7 @@ static void read_survey_line(survey *found, const char *line) {
 }
 
 static survey take_survey(const request *asked, int context) {
-    list command = {0};
+    list command = {};
     capture_options options = {.with_errors = true};
     PUSH(&command, own_path(), "llama-fit-params", "-m", asked->model, "-c", format("%d", context), "--fit-print",
          "on");
@@ -142,10 +142,10 @@ static int longest_context(const request *asked, const survey *small, const surv
 
 static double parse_memory(const char *text) {
     static const char units[] = "kmgt";
-    char *end = NULL;
+    char *end = nullptr;
     const double number = strtod(text, &end);
     const char *unit = lower_case(trimmed(end, strlen(end)));
-    const char *place = *unit ? strchr(units, *unit) : NULL;
+    const char *place = *unit ? strchr(units, *unit) : nullptr;
     if (!place || (unit[1] && !is_one_of(unit + 1, "b ib")) || !(number > 0 && number < 1e9)) {
         refuse("--memory takes a size with its unit, such as 24G or 512M, not %s", quoted(text));
     }

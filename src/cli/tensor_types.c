@@ -73,9 +73,9 @@ void load_tensor_types(const char *program) {
 static ggml_traits traits_of(tensor_type type) {
     if (is_tq_type(type)) {
         const tq_weight_type ours = weight_type_of(type);
-        return (ggml_traits){tq_weight_formats[ours].name, TQ_BLOCK, 0, tq_block_bytes(ours), true, NULL};
+        return (ggml_traits){tq_weight_formats[ours].name, TQ_BLOCK, 0, tq_block_bytes(ours), true, nullptr};
     }
-    return type < ggml.type_count ? *ggml.traits((int)type) : (ggml_traits){0};
+    return type < ggml.type_count ? *ggml.traits((int)type) : (ggml_traits){};
 }
 
 const char *tensor_type_name(tensor_type type) {
@@ -102,7 +102,7 @@ size_t row_bytes_of(tensor_type type, uint64_t columns) {
 }
 
 tensor_type parse_tensor_type(const char *what, const char *name) {
-    list names = {0};
+    list names = {};
     for (int i = 0; i < WRITABLE; i++) {
         push(&names, writable[i].name);
     }

@@ -48,10 +48,10 @@ void *reallocate(void *items, size_t count, size_t size) {
 char *format(const char *pattern, ...) {
     va_list arguments;
     va_start(arguments, pattern);
-    char *text = NULL;
+    char *text = nullptr;
     const int length = vasprintf(&text, pattern, arguments);
     va_end(arguments);
-    return checked(length < 0 ? NULL : text);
+    return checked(length < 0 ? nullptr : text);
 }
 
 char *quoted(const char *text) {
@@ -112,7 +112,7 @@ void push(list *to, const char *item) {
         to->items = reallocate(to->items, 2 * (size_t)to->count + 2, sizeof *to->items);
     }
     to->items[to->count++] = (char *)item;
-    to->items[to->count] = NULL;
+    to->items[to->count] = nullptr;
 }
 
 void push_each(list *to, const char *const *items) {
@@ -131,7 +131,7 @@ int index_of(list items, const char *item) {
 }
 
 list split(const char *text, char separator) {
-    list pieces = {0};
+    list pieces = {};
     for (const char *end; (end = strchr(text, separator)); text = end + 1) {
         push(&pieces, trimmed(text, (size_t)(end - text)));
     }
@@ -153,7 +153,7 @@ char *join(list items, const char *separator) {
 }
 
 int parse_number(const char *what, const char *text, int least, int most) {
-    char *end = NULL;
+    char *end = nullptr;
     const long long number = strtoll(text, &end, 10);
     if (end == text || *end || number < least || number > most) {
         refuse("%s takes a whole number from %d to %d, not %s", what, least, most, quoted(text));

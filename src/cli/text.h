@@ -14,8 +14,8 @@ enum { EXIT_USAGE = 2, EXIT_NOT_FOUND = 127 };
 PRINTF_LIKE void note(const char *pattern, ...);
 
 // The same, then exits with status 1, or with EXIT_USAGE.
-PRINTF_LIKE _Noreturn void fail(const char *pattern, ...);
-PRINTF_LIKE _Noreturn void refuse(const char *pattern, ...);
+[[noreturn]] PRINTF_LIKE void fail(const char *pattern, ...);
+[[noreturn]] PRINTF_LIKE void refuse(const char *pattern, ...);
 
 void *allocate(size_t count, size_t size);
 void *reallocate(void *items, size_t count, size_t size);
@@ -29,15 +29,15 @@ char *trimmed(const char *text, size_t length);
 char *lower_case(const char *text);
 uint64_t hash_of(const char *text);
 
-// Always ends with NULL once it has an item.
+// Always ends with nullptr once it has an item.
 typedef struct {
     char **items;
     int count;
 } list;
 
 void push(list *to, const char *item);
-void push_each(list *to, const char *const *items); // up to NULL
-#define PUSH(to, ...) push_each(to, (const char *const[]){__VA_ARGS__, NULL})
+void push_each(list *to, const char *const *items); // up to nullptr
+#define PUSH(to, ...) push_each(to, (const char *const[]){__VA_ARGS__, nullptr})
 int index_of(list items, const char *item); // -1 if absent
 
 // Trims each piece.

@@ -127,7 +127,7 @@ void tq_basis_fit(tq_basis basis, const tq_key_statistics *statistics, const flo
     }
     qsort(ranked, (size_t)size, sizeof *ranked, most_important_first);
 
-    float variances[TQ_MAX_BANDS] = {0};
+    float variances[TQ_MAX_BANDS] = {};
     for (int i = 0; i < size; i++) {
         const int channel = ranked[i].channel;
         const float weight = sqrtf(query_energy[channel]) / sqrtf(mean_importance);
@@ -150,8 +150,8 @@ float tq_basis_error(tq_basis basis, const tq_key_statistics *statistics) {
     float key_variance[TQ_MAX_HEAD_SIZE];
     smooth_statistics(statistics, query_energy, key_variance);
 
-    float queries[TQ_MAX_BANDS] = {0};
-    float keys[TQ_MAX_BANDS] = {0};
+    float queries[TQ_MAX_BANDS] = {};
+    float keys[TQ_MAX_BANDS] = {};
     float usual[TQ_MAX_BANDS];
     float excess = 0;
     for (int band = 0; band < bands; band++) {

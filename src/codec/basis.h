@@ -14,7 +14,7 @@ typedef struct {
     int size;
     int planes; // the sum of the widths to hand out; 0 for bands of bytes
     tq_rope rope;
-    const float *query_energy; // mean square per channel; NULL if no query has been seen
+    const float *query_energy; // mean square per channel; nullptr if no query has been seen
     const float *key_variance;
 } tq_key_statistics;
 

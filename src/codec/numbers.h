@@ -2,14 +2,13 @@
 #pragma once
 
 #include <math.h>
-#include <stdbool.h>
 #include <stdint.h>
 #include <string.h>
 
 #define TQ_MIN(a, b) ((a) < (b) ? (a) : (b))
 #define TQ_MAX(a, b) ((a) > (b) ? (a) : (b))
 #define TQ_CLAMP(x, low, high) TQ_MIN(TQ_MAX(x, low), high)
-#define TQ_CEIL_DIV(a, b) (((a) + (b)-1) / (b))
+#define TQ_CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 
 enum { TQ_HALF_MINUS_INFINITY = 0xFC00, TQ_HALF_EXPONENT = 0x7C00, TQ_HALF_MAGNITUDE = 0x7FFF };
 

@@ -27,9 +27,9 @@ TQ_INLINE vf tq_paths_least(const tq_paths *paths) {
 
 TQ_INLINE vi tq_paths_best_state(const tq_paths *paths) {
     const vf least = tq_paths_least(paths);
-    vi best = {0};
+    vi best = {};
     for (int state = TQ_STATES - 1; state >= 0; state--) {
-        best = v_select_int(paths->error[state] == least, state + (vi){0}, best);
+        best = v_select_int(paths->error[state] == least, state + (vi){}, best);
     }
     return best;
 }
@@ -60,7 +60,7 @@ static inline void tq_paths_extend(tq_paths *paths, const tq_codebook *book, con
             cost[subset] = miss * miss * weight;
         }
         tq_paths next;
-        vi decisions = {0};
+        vi decisions = {};
         TQ_UNROLL
         for (int state = TQ_STATES - 1; state >= 0; state--) {
             const int other = state | TQ_STATES;
@@ -87,7 +87,7 @@ TQ_INLINE vi tq_code_of(const tq_codebook *book, vi point, vi path) {
 // Returns the lanes that were not near enough to be sure.
 static inline vi tq_follow_path(const tq_codebook *book, const vf x[TQ_BAND], vf to_levels, vi *state,
                                 vi codes[TQ_BAND]) {
-    vf worst = {0};
+    vf worst = {};
     vi path = *state;
     for (int i = 0; i < TQ_BAND; i++) {
         const vf target = x[i] * to_levels + (float)TQ_LEVEL_ZERO;

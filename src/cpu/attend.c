@@ -4,12 +4,12 @@
 #include "cpu/scores.h"
 
 // Unless the cache is dense, the values that one query skips carry at most this share of its attention.
-static const float SKIPPED_SHARE = 1.0F / 256;
+static constexpr float SKIPPED_SHARE = 1.0F / 256;
 
 enum { TILES_TO_EXPECT = 4 };
 
 // Just under log2(255).
-static const float LARGEST_WEIGHT_BITS = 7.994F;
+static constexpr float LARGEST_WEIGHT_BITS = 7.994F;
 
 // ---- Softmax ----
 
@@ -51,7 +51,7 @@ TQ_INLINE void find_peak(state *s, int row, const scale_terms *terms, bool sees_
 
 TQ_INLINE void weigh_row(state *s, int row, const scale_terms *terms) {
     vf weights[TQ_TILE_VECTORS];
-    vf masses[2] = {0};
+    vf masses[2] = {};
     TQ_UNROLL
     for (int i = 0; i < TQ_TILE_VECTORS; i++) {
         weights[i] = v_exp2(v_load(s->scores[row] + i * TQ_LANES) - s->peaks[row] + LARGEST_WEIGHT_BITS);
@@ -114,15 +114,17 @@ static void multiply(float *row, int size, float factor) {
 // What all these queries see is added for them together.
 static void add_loaded_rows(state *s, int part, const int *rows, int count) {
     const int size = s->cache->layout.values.size;
-    const float *weights[TQ_FLOAT_QUERIES] = {0};
-    float *sums[TQ_FLOAT_QUERIES] = {0};
+    const float *weights[TQ_FLOAT_QUERIES] = {};
+    float *sums[TQ_FLOAT_QUERIES] = {};
     uint32_t common = count == TQ_FLOAT_QUERIES ? UINT32_MAX : 0;
     for (int i = 0; i < count; i++) {
         weights[i] = s->scores[rows[i]] + part * TQ_ROW_BLOCK;
         sums[i] = sums_of(s, rows[i]);
         common &= s->block.seen[rows[i]].parts[part];
     }
-    tq_add_rows(TQ_FLOAT_QUERIES, s->floats, size, weights, common, sums);
+    if (count == TQ_FLOAT_QUERIES) {
+        tq_add_rows(TQ_FLOAT_QUERIES, s->floats, size, weights, common, sums);
+    }
     for (int i = 0; i < count; i++) {
         tq_add_rows(1, s->floats, size, weights + i, s->block.seen[rows[i]].parts[part] & ~common, sums + i);
     }
@@ -152,7 +154,7 @@ static void add_sealed_values(state *s) {
     }
     for (int first = 0; first < s->active_count; first += TQ_PAIR) {
         const int count = TQ_MIN(TQ_PAIR, s->active_count - first);
-        tq_level_sum queries[TQ_PAIR] = {0};
+        tq_level_sum queries[TQ_PAIR] = {};
         for (int i = 0; i < count; i++) {
             const int row = s->active[first + i];
             queries[i] =
@@ -200,7 +202,7 @@ static void attend_to_block(state *s, segment *segments, int segment_count) {
     if (s->task->attention->mask->biased) {
         bias_scores(s);
     }
-    value_rows ? weigh_rows(s, NULL) : weigh_rows(s, &terms);
+    value_rows ? weigh_rows(s, nullptr) : weigh_rows(s, &terms);
     update_softmax(s);
     if (s->active_count > 0) {
         value_rows ? add_value_rows(s) : add_sealed_values(s);
@@ -247,7 +249,7 @@ static void attend_to_window(state *s) {
     for (int slot = s->cache->oldest; slot != TQ_NONE;) {
         columns by_token[TQ_TASK_ROWS];
         memset(by_token, 0, (size_t)tokens * sizeof *by_token);
-        s->block.any = (columns){0};
+        s->block.any = (columns){};
         int count = 0;
         while (slot != TQ_NONE && count < TQ_TILE) {
             slot = take_slots(s, slot, tokens, &count, by_token);
@@ -256,7 +258,7 @@ static void attend_to_window(state *s) {
             s->block.seen[row] = by_token[s->tokens[row] - s->tokens[0]];
         }
         if (count > 0) {
-            attend_to_block(s, NULL, 0);
+            attend_to_block(s, nullptr, 0);
         }
     }
 }
@@ -303,7 +305,7 @@ static void attend_to_tile(state *s, int tile) {
     const uint64_t *bits = tq_mask_tile(mask, s->task->slice, 0, tile);
     const size_t token_words = mask->token_words;
     block *cells = &s->block;
-    columns any = {0};
+    columns any = {};
     for (int row = 0; row < s->rows; row++) {
         memcpy(&cells->seen[row], bits + (size_t)s->tokens[row] * token_words, sizeof(columns));
         for (int part = 0; part < PARTS; part++) {

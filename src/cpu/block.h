@@ -31,7 +31,7 @@ typedef struct {
     uint32_t words[TQ_TASK_ROWS * QUERY_WORDS];
 } byte_queries;
 
-#define ALIGNED __attribute__((aligned(64)))
+#define ALIGNED alignas(64)
 
 typedef struct {
     const tq_task *task;
@@ -76,7 +76,7 @@ typedef struct {
     ALIGNED uint32_t shared_levels[TQ_TILE_LEVEL_WORDS];
 } state;
 
-_Static_assert(sizeof(state) <= TQ_SCRATCH_BYTES, "the scratch must hold a task");
+static_assert(sizeof(state) <= TQ_SCRATCH_BYTES, "the scratch must hold a task");
 
 static inline bool is_empty(columns set) {
     return (set.parts[0] | set.parts[1] | set.parts[2] | set.parts[3]) == 0;

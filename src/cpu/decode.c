@@ -8,7 +8,7 @@ typedef struct {
     float scales[TQ_MAX_BANDS * TQ_TILE];
 } unpacked_tile;
 
-_Static_assert(sizeof(unpacked_tile) <= sizeof((tq_coding *)0)->engine, "the scratch must hold a tile");
+static_assert(sizeof(unpacked_tile) <= sizeof((tq_coding *)0)->engine, "the scratch must hold a tile");
 
 static void decode_keys(const tq_cache *cache, int head, int first_cell, int count, float *rows) {
     const tq_side_layout *keys = &cache->layout.keys;
@@ -41,7 +41,7 @@ static void decode_values(const tq_cache *cache, int head, int first_cell, int c
     const tq_side_layout *values = &cache->layout.values;
     const uint8_t *tile = tq_tile(cache, TQ_VALUES, head, first_cell / TQ_TILE);
     uint32_t *levels = ((unpacked_tile *)cache->scratch->engine)->levels;
-    float units[TQ_MAX_BANDS] = {0};
+    float units[TQ_MAX_BANDS] = {};
     tq_unpack_values(values, tile, levels);
     for (int band = 0; band < tq_bands(values); band++) {
         units[band] = tq_value_unit(values, band);

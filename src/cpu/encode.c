@@ -17,7 +17,7 @@ typedef struct {
     vi broken;                  // lanes whose row is not finite
 } lanes;
 
-_Static_assert(sizeof(lanes) <= sizeof((tq_coding *)0)->engine, "the scratch must hold a batch");
+static_assert(sizeof(lanes) <= sizeof((tq_coding *)0)->engine, "the scratch must hold a batch");
 
 // Spare lanes repeat the last cell.
 static int cell_in_lane(const lanes *work, int lane) {
@@ -25,7 +25,7 @@ static int cell_in_lane(const lanes *work, int lane) {
 }
 
 static void fill_lanes(lanes *work) {
-    vi usable = ~(vi){0};
+    vi usable = ~(vi){};
     for (int i = 0; i < work->size; i += TQ_LANES) {
         vu square[TQ_LANES];
         TQ_UNROLL
@@ -47,7 +47,7 @@ static void fill_lanes(lanes *work) {
 }
 
 static vi known_scales(const lanes *work, int index) {
-    vi scales = {0};
+    vi scales = {};
     for (int lane = 0; lane < TQ_LANES; lane++) {
         scales[lane] = work->batch->known_scales[cell_in_lane(work, lane)][index];
     }
@@ -59,7 +59,7 @@ static bool none_of(vi chosen) {
 }
 
 static vf root_mean_square(const vf *x, int size) {
-    vf energy = {0};
+    vf energy = {};
     for (int i = 0; i < size; i++) {
         energy += x[i] * x[i];
     }
@@ -70,7 +70,7 @@ static vf root_mean_square(const vf *x, int size) {
 }
 
 static vf largest_magnitude(const vf *x, int size) {
-    vf largest = {0};
+    vf largest = {};
     for (int i = 0; i < size; i++) {
         largest = v_max(v_abs(x[i]), largest);
     }
@@ -103,7 +103,7 @@ static vf rung_values(vi rungs) {
 static void choose_key_scales(const lanes *work, tq_basis basis, vi *nibbles) {
     const int bands = work->size / TQ_BAND;
     const int spare = basis.widths[0] == TQ_BYTE_WIDTH ? 0 : TQ_KEY_CANDIDATES - 1;
-    vi highest = {0};
+    vi highest = {};
     for (int band = 0; band < bands; band++) {
         const vf *x = work->x + band * TQ_BAND;
         const int width = basis.widths[band];
@@ -126,8 +126,8 @@ static vf band_scale(tq_basis basis, const vi *nibbles, int band) {
 }
 
 static bool follow_keys(lanes *work, tq_basis basis, const vi *nibbles) {
-    vi state = {0};
-    vi unsure = {0};
+    vi state = {};
+    vi unsure = {};
     for (int band = 0; band < work->size / TQ_BAND; band++) {
         unsure |= tq_follow_path(&tq_codebooks[basis.widths[band]], work->x + band * TQ_BAND,
                                  1 / band_scale(basis, nibbles, band), &state, work->codes + band * TQ_BAND);
@@ -185,8 +185,8 @@ static void replace_bits(uint32_t *words, vu mask, vu bits) {
 
 // Stores the keys whose cells lie in the vector of cells that starts at `first_cell`.
 static void store_keys_at(const tq_cache *cache, const lanes *work, tq_basis basis, const vi *nibbles, int first_cell) {
-    vu sources = {0};
-    vu present = {0};
+    vu sources = {};
+    vu present = {};
     for (int lane = 0; lane < work->count; lane++) {
         const vu here = (vu)(v_lane_numbers() == (uint32_t)(work->batch->cells[work->first + lane] - first_cell));
         sources |= here & (uint32_t)lane;
@@ -237,7 +237,7 @@ static void encode_keys(const tq_cache *cache, lanes *work) {
     }
     fill_lanes(work);
 
-    vi nibbles[1 + TQ_MAX_BANDS] = {0};
+    vi nibbles[1 + TQ_MAX_BANDS] = {};
     for (int i = 0; batch->known_scales && i <= work->size / TQ_BAND; i++) {
         nibbles[i] = known_scales(work, i);
     }
@@ -269,7 +269,7 @@ static tq_paths search_values_at(const lanes *work, const tq_side_layout *values
 
 static bool follow_values(lanes *work, const tq_side_layout *values) {
     const vf scale = v_scale_value((vu)known_scales(work, 0));
-    vi state = {0};
+    vi state = {};
     vi unsure = ~(scale > 0);
     for (int band = 0; band < tq_bands(values); band++) {
         unsure |= tq_follow_path(&tq_codebooks[tq_value_width(values, band)], work->x + band * TQ_BAND,

@@ -19,7 +19,7 @@ static int list_engines(const tq_engine *engines[MOST_ENGINES]) {
 #elif defined(__x86_64__)
     // Every CPU with AVX2 and FMA has F16C too.
     const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-    unsigned leaf[4] = {0};
+    unsigned leaf[4] = {};
     __get_cpuid_count(7, 1, &leaf[0], &leaf[1], &leaf[2], &leaf[3]);
     const bool avx512 = avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                         __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
@@ -55,10 +55,10 @@ const tq_engine *tq_level_find(const char *name) {
             return engines[i];
         }
     }
-    return NULL;
+    return nullptr;
 }
 
 const char *tq_engine_name(int index) {
     const tq_engine *engines[MOST_ENGINES];
-    return index >= 0 && index < list_engines(engines) ? engines[index]->name : NULL;
+    return index >= 0 && index < list_engines(engines) ? engines[index]->name : nullptr;
 }

@@ -6,5 +6,5 @@
 extern const tq_engine tq_engine_scalar, tq_engine_avx2, tq_engine_avxvnni, tq_engine_avx512, tq_engine_avx512vnni,
     tq_engine_neon;
 
-// NULL unless this machine can run it. NULL, "" and "cpu" name the fastest.
+// nullptr unless this machine can run it. nullptr, "" and "cpu" name the fastest.
 const tq_engine *tq_level_find(const char *name);

@@ -30,7 +30,7 @@ TQ_INLINE void tq_score_levels_as(bool wide, int count, const uint32_t *levels, 
                                   const uint32_t *queries, int bands, float products[][TQ_TILE]) {
     const int vectors = TQ_ACCUMULATORS / count;
     for (int first = 0; first < TQ_TILE; first += vectors * TQ_LANES) {
-        vf sums[TQ_PAIR][TQ_ACCUMULATORS] = {0};
+        vf sums[TQ_PAIR][TQ_ACCUMULATORS] = {};
         for (int band = 0; band < bands; band++) {
             vu bytes[TQ_PAIR][TQ_QUERY_BAND_WORDS];
             TQ_UNROLL
@@ -84,7 +84,7 @@ typedef struct {
 // is their running sum that is rounded, down each lane and on into the next. A weight of 0 stays 0, and the bytes'
 // sum is right to half a step.
 TQ_INLINE void tq_quantize_weights(const vf weights[TQ_TILE_VECTORS], tq_byte_weights *bytes) {
-    vf half_sums[2] = {0};
+    vf half_sums[2] = {};
     TQ_UNROLL
     for (int i = 0; i < TQ_TILE_VECTORS; i++) {
         half_sums[tq_byte_in_quad(i * TQ_LANES) / 2] += weights[i];
@@ -103,7 +103,7 @@ TQ_INLINE void tq_quantize_weights(const vf weights[TQ_TILE_VECTORS], tq_byte_we
     }
     TQ_UNROLL
     for (int quad = 0; quad < TQ_QUADS; quad += TQ_LANES) {
-        vu word = {0};
+        vu word = {};
         TQ_UNROLL
         for (int byte = 0; byte < 4; byte++) {
             const int i = (quad / 16 * 64 + byte * 16 + quad % 16) / TQ_LANES;
@@ -195,7 +195,7 @@ TQ_INLINE void tq_score_rows(int count, const float *rows, size_t size, const fl
     // Few queries leave too few sums to hide the latency of one, so channels take turns among several.
     const int chains = TQ_CLAMP(TQ_ACCUMULATORS / (count * VECTORS), 1, MOST_CHAINS);
     for (int first = 0; first < TQ_ROW_BLOCK; first += VECTORS * TQ_LANES) {
-        vf sums[MOST_CHAINS][TQ_FLOAT_QUERIES * VECTORS] = {0};
+        vf sums[MOST_CHAINS][TQ_FLOAT_QUERIES * VECTORS] = {};
         for (size_t lane = 0; lane < TQ_LANES; lane += (size_t)chains) {
             const float *from = rows + ((size_t)first + lane) * size;
             for (size_t square = 0; square < size; square += TQ_LANES) {

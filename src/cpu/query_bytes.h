@@ -15,7 +15,7 @@ enum { TQ_QUERY_BAND_WORDS = 5 };
 static inline float tq_quantize_query(const float *query, int size, bool wide, uint32_t *words) {
     float step = tq_largest_magnitude(query, size) / 127;
 #if TQ_DOT_IN_16_BITS
-    vf half_sums = {0};
+    vf half_sums = {};
     for (int i = 0; !wide && i < size; i += TQ_BAND) {
         vf sums = v_abs(v_load(query + i)) + v_abs(v_load(query + i + TQ_LANES));
         sums += v_swap(sums, 4);

@@ -112,8 +112,7 @@ static void attend_to_cell(const tq_task *task, int cell, tq_softmax softmax) {
     }
 }
 
-void TQ_LEVEL(tq_attend)(const tq_task *task, tq_softmax result, void *scratch) {
-    (void)scratch;
+void TQ_LEVEL(tq_attend)(const tq_task *task, tq_softmax result, void *) {
     const tq_cache *cache = task->cache;
     tq_softmax_start(task, result);
     for (int slot = task->window ? cache->oldest : TQ_NONE; slot != TQ_NONE; slot = cache->slots[slot].newer) {

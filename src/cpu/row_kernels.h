@@ -21,7 +21,7 @@ static inline void tq_narrow(const float *row, tq_half *halves, int size) {
 }
 
 static inline float tq_dot(const float *a, const float *b, int size) {
-    vf sums[TQ_BAND_VECTORS] = {0};
+    vf sums[TQ_BAND_VECTORS] = {};
     for (int band = 0; band < size; band += TQ_BAND) {
         for (int i = 0; i < TQ_BAND_VECTORS; i++) {
             sums[i] += v_load(a + band + i * TQ_LANES) * v_load(b + band + i * TQ_LANES);
@@ -35,8 +35,8 @@ static inline float tq_dot(const float *a, const float *b, int size) {
 
 // NaN if any entry is not finite.
 static inline float tq_largest_magnitude(const float *row, int size) {
-    vf largest = {0};
-    vf poison = {0};
+    vf largest = {};
+    vf poison = {};
     for (int i = 0; i < size; i += TQ_LANES) {
         largest = v_max(v_abs(v_load(row + i)), largest);
         poison += v_load(row + i) * 0.0F;
@@ -79,7 +79,7 @@ static inline void tq_find_levels(const float *x, float factor, const float *lev
     }
     for (int i = 0; i < size; i += TQ_LANES) {
         const vf scaled = v_load(x + i) * factor;
-        vi index = {0};
+        vi index = {};
         for (int level = 1; level < level_count; level++) {
             index -= scaled >= thresholds[level];
         }
@@ -131,7 +131,7 @@ static inline void tq_uncode_key(tq_basis basis, float *coded, float *key, int s
 // Returns the query's product with the basis's offset.
 static inline float tq_code_query(tq_basis basis, const float *query, float *coded, int size) {
     tq_put_in_order(basis, query, coded, size);
-    vf product = {0};
+    vf product = {};
     for (int i = 0; i < size; i += TQ_LANES) {
         product += v_load(coded + i) * v_load_halves(basis.offsets + i);
         v_store(coded + i, v_load(coded + i) / tq_load_weights(basis.weights + i));

@@ -48,7 +48,7 @@ TQ_INLINE void tq_expand(int width, vu coarse, vu fine_table, const vu *planes, 
     }
     vu coarse_nibbles[4];
     vu fine_nibbles[4];
-    const vu fine_planes[4] = {index[0], fine_bits > 1 ? index[1] : (vu){0}, fine_bits > 2 ? index[2] : (vu){0}};
+    const vu fine_planes[4] = {index[0], fine_bits > 1 ? index[1] : (vu){}, fine_bits > 2 ? index[2] : (vu){}};
     tq_planes_to_nibbles(index + fine_bits, coarse_nibbles);
     tq_planes_to_nibbles(fine_planes, fine_nibbles);
     TQ_UNROLL
@@ -133,7 +133,7 @@ static inline const uint32_t *tq_unpack_keys(const tq_side_layout *keys, tq_basi
         }
         return codes;
     }
-    static const uint32_t start[TQ_PLANE_WORDS] = {0};
+    static const uint32_t start[TQ_PLANE_WORDS] = {};
     const uint32_t *before = start;
     for (int band = 0; band < bands; band++) {
         const int width = basis.widths[band];

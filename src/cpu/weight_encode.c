@@ -5,11 +5,11 @@
 enum { SCALE_CANDIDATES = 48, SCALE_REFINEMENTS = 2, IMPORTANCE_SWEEPS = 4 };
 
 // Candidates span these multiples of a half's RMS. The error is jagged in the scale, so the best may lie anywhere.
-static const float LEAST_SCALE = 0.68F;
-static const float LARGEST_SCALE = 1.5F;
+static constexpr float LEAST_SCALE = 0.68F;
+static constexpr float LARGEST_SCALE = 1.5F;
 
 // This share of the mean importance is added to every column's, since a short calibration text misses some.
-static const float IMPORTANCE_FLOOR = 0.1F;
+static constexpr float IMPORTANCE_FLOOR = 0.1F;
 
 typedef struct {
     vf targets[TQ_BLOCK]; // rotated
@@ -44,8 +44,8 @@ static vf rounded_to_half(vf scale) {
 // Picks centroids at one scale, then replaces it by the best for them. Returns the energy that they explain.
 TQ_INLINE vf try_scale(tq_weight_type type, const vf *targets, vf *scale) {
     const vf inverse = inverse_or_zero(*scale);
-    vf product = {0};
-    vf energy = {0};
+    vf product = {};
+    vf energy = {};
     for (int i = 0; i < TQ_HALF_BLOCK; i++) {
         const vf centroid = nearest_centroid(type, targets[i] * inverse);
         product += centroid * targets[i];
@@ -57,7 +57,7 @@ TQ_INLINE vf try_scale(tq_weight_type type, const vf *targets, vf *scale) {
 
 TQ_INLINE void search_half(tq_weight_type type, lanes *work, int half) {
     const vf *targets = work->targets + half * TQ_HALF_BLOCK;
-    vf scale = {0};
+    vf scale = {};
     for (int i = 0; i < TQ_HALF_BLOCK; i++) {
         scale += targets[i] * targets[i];
     }
@@ -65,8 +65,8 @@ TQ_INLINE void search_half(tq_weight_type type, lanes *work, int half) {
         scale[lane] = sqrtf(scale[lane] / TQ_HALF_BLOCK) * LEAST_SCALE;
     }
     const float step = powf(LARGEST_SCALE / LEAST_SCALE, 1.0F / (SCALE_CANDIDATES - 1));
-    vf best = {0};
-    vf most = {0};
+    vf best = {};
+    vf most = {};
     for (int candidate = 0; candidate < SCALE_CANDIDATES; candidate++, scale *= step) {
         // TQ3_1S's centroids are not symmetric, so a negative scale is a second codebook.
         vf tried = type == TQ3_1S && candidate % 2 ? -scale : scale;
@@ -104,9 +104,9 @@ static void add_column(vf sums[TQ_BLOCK], const float spectrum[TQ_BLOCK], int co
 
 // `pull` is W times the error.
 static void refit_scale(lanes *work, const float spectrum[TQ_BLOCK], int half, vf pull[TQ_BLOCK]) {
-    vf weighted[TQ_BLOCK] = {0};
-    vf slope = {0};
-    vf curvature = {0};
+    vf weighted[TQ_BLOCK] = {};
+    vf slope = {};
+    vf curvature = {};
     for (int i = half * TQ_HALF_BLOCK; i < (half + 1) * TQ_HALF_BLOCK; i++) {
         add_column(weighted, spectrum, i, work->centroids[i]);
     }
@@ -123,7 +123,7 @@ static void refit_scale(lanes *work, const float spectrum[TQ_BLOCK], int half, v
 
 // Moves one scale or centroid at a time to where the weighted error is least.
 TQ_INLINE void descend(tq_weight_type type, lanes *work, const float spectrum[TQ_BLOCK]) {
-    vf pull[TQ_BLOCK] = {0};
+    vf pull[TQ_BLOCK] = {};
     for (int i = 0; i < TQ_BLOCK; i++) {
         add_column(pull, spectrum, i, work->targets[i] - work->centroids[i] * work->scales[i / TQ_HALF_BLOCK]);
     }
@@ -155,11 +155,11 @@ static void load_targets(lanes *work, const float *values, int rows, size_t colu
 
 TQ_INLINE void store_blocks(tq_weight_type type, const lanes *work, int rows, size_t row_bytes, uint8_t *bytes) {
     uint16_t scales[2][TQ_LANES];
-    vu quads[TQ_BLOCK / 4] = {0};
+    vu quads[TQ_BLOCK / 4] = {};
     v_store_halves(scales[0], work->scales[0]);
     v_store_halves(scales[1], work->scales[1]);
     for (int i = 0; i < TQ_BLOCK; i++) {
-        vi index = {0};
+        vi index = {};
         TQ_UNROLL
         for (int level = 1; level < 1 << tq_index_bits(type); level++) {
             index -= work->centroids[i] >= tq_weight_formats[type].centroids[level];
@@ -167,7 +167,7 @@ TQ_INLINE void store_blocks(tq_weight_type type, const lanes *work, int rows, si
         quads[i / 4] |= (vu)index << 8 * (i % 4);
     }
     for (int lane = 0; lane < rows; lane++) {
-        tq_block block = {{scales[0][lane], scales[1][lane]}, {0}};
+        tq_block block = {{scales[0][lane], scales[1][lane]}, {}};
         for (size_t quad = 0; quad < TQ_BLOCK / 4; quad++) {
             const uint32_t indices = quads[quad][lane];
             memcpy(block.indices + 4 * quad, &indices, sizeof indices);

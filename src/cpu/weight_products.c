@@ -23,7 +23,7 @@ TQ_INLINE void multiply_piece(tq_weight_type type, int count, int vectors, tq_gr
                               const uint32_t *const *inputs, float products[][TQ_GROUP]) {
     const vu table = v_table(tq_weight_formats[type].levels);
     const uint8_t *lines = group.data;
-    vf sums[MOST_INPUTS][MOST_VECTORS] = {0};
+    vf sums[MOST_INPUTS][MOST_VECTORS] = {};
     for (size_t block = 0; block < group.blocks; block++, lines += group.rows * tq_block_bytes(type)) {
         for (size_t line = 0; count == 1 && line < TQ_GROUP * tq_block_bytes(type); line += 64) {
             __builtin_prefetch(lines + PREFETCH_BYTES + line);
@@ -35,7 +35,7 @@ TQ_INLINE void multiply_piece(tq_weight_type type, int count, int vectors, tq_gr
             TQ_UNROLL
             for (int i = 0; i < vectors; i++) {
                 const size_t row = first_row + (size_t)i * TQ_LANES;
-                vu words[4] = {0};
+                vu words[4] = {};
                 TQ_UNROLL
                 for (int word = 0; word < tq_index_bits(type); word++) {
                     words[word] = v_load_words(lines + 4 * ((size_t)(1 + word) * group.rows + row));

@@ -97,7 +97,7 @@ bool tq_gpu_plan_attention(const tq_cache *cache, const tq_attention *attention,
         .mask_tiles = (int32_t)(mask->token_words / TQ_TILE_WORDS),
         .heads = attention->heads,
         .tokens = mask->source.tokens,
-        .has_sinks = attention->sinks != NULL,
+        .has_sinks = attention->sinks != nullptr,
         .scale = attention->scale,
         .softcap = attention->softcap,
         .alibi_bias = attention->alibi_bias,
@@ -139,7 +139,7 @@ void tq_gpu_attend_staged(const tq_cache *cache, const tq_attention *attention, 
     if (tq_mirror_begin(cache, &launch) &&
         tq_mirror_check(cache, tq_gpu_stage(gpu, &launch, 0, attention->queries, query_floats * sizeof(float)) &&
                                    tq_gpu_stage(gpu, &launch, 2, attention->sinks, head_bytes) &&
-                                   tq_gpu_stage(gpu, &launch, TQ_INPUTS, NULL, output_bytes)) &&
+                                   tq_gpu_stage(gpu, &launch, TQ_INPUTS, nullptr, output_bytes)) &&
         tq_gpu_plan_attention(cache, attention, &launch)) {
         if (host) {
             tq_gpu_attend_on_host(cache, attention, &launch, host);
@@ -152,5 +152,5 @@ void tq_gpu_attend_staged(const tq_cache *cache, const tq_attention *attention, 
 }
 
 void tq_gpu_attend(const tq_cache *cache, const tq_attention *attention) {
-    tq_gpu_attend_staged(cache, attention, NULL);
+    tq_gpu_attend_staged(cache, attention, nullptr);
 }

@@ -17,7 +17,7 @@ enum {
 };
 
 // Rounding may send the search down another path for a few rows. A wrong kernel is off by far more.
-static const double TOLERANCE = 0.08;
+static constexpr double TOLERANCE = 0.08;
 
 typedef struct {
     float rows[2][CELLS][SIZE];
@@ -69,7 +69,7 @@ static tq_status write_on_cpu(trial *work, tq_cache *cache, const tq_attention *
 
 static tq_status write_on_gpu(trial *work, tq_cache *cache, const tq_attention *attention) {
     tq_gpu *gpu = tq_gpu_of(cache->engine);
-    tq_gpu_array copy = {0};
+    tq_gpu_array copy = {};
     tq_status status = TQ_ERROR_MEMORY;
     tq_gpu_enter(gpu);
     if (tq_gpu_fit(gpu, &copy, sizeof *work)) {
@@ -85,7 +85,7 @@ static tq_status write_on_gpu(trial *work, tq_cache *cache, const tq_attention *
             .output = {copy.memory, offsetof(trial, outputs)},
             .observes = true,
         };
-        status = tq_direct_run(cache, &step, (tq_handover){0});
+        status = tq_direct_run(cache, &step, (tq_handover){});
     }
     tq_gpu_release(gpu, &copy);
     tq_gpu_leave(gpu);
@@ -94,16 +94,16 @@ static tq_status write_on_gpu(trial *work, tq_cache *cache, const tq_attention *
 
 // Writes, shifts, exports, imports, and attends with each size of group and through unpacked rows.
 static tq_status live(trial *work, const tq_engine *engine, const tq_config *config) {
-    const int which = engine->mirror != NULL;
-    tq_cache *cache = NULL;
+    const int which = engine->mirror != nullptr;
+    tq_cache *cache = nullptr;
     tq_status status = tq_cache_create_on(engine, config, TQ_USUAL_SEQUENCES, &cache);
     if (status == TQ_OK) {
-        const tq_attention attention = attention_for(work, 2, NULL);
+        const tq_attention attention = attention_for(work, 2, nullptr);
         cache->layout.window = TQ_TILE;
         status = (which ? write_on_gpu : write_on_cpu)(work, cache, &attention);
     }
     status = status == TQ_OK
-                 ? tq_cache_shift(cache, work->moves, &(tq_positions){config->rope, work->frequencies, NULL})
+                 ? tq_cache_shift(cache, work->moves, &(tq_positions){config->rope, work->frequencies, nullptr})
                  : status;
     for (int i = 0; status == TQ_OK && i < 4; i++) {
         const tq_side side = (tq_side)(i % 2);
@@ -132,7 +132,7 @@ static void check_cache(tq_gpu *gpu, trial *work, tq_type keys, tq_type values) 
                             ? "its rows differ from the CPU's"
                         : !agree(work->outputs[1][0][0], work->outputs[0][0][0], PROBES * MOST_TOKENS * QUERY)
                             ? "its attention differs from the CPU's"
-                            : NULL;
+                            : nullptr;
     if (fault) {
         tq_gpu_fail(gpu, "%s failed its check with %s keys: %s", gpu->description, tq_type_name(keys), fault);
     }
@@ -144,8 +144,8 @@ static void check_weights(tq_gpu *gpu, trial *work, tq_weight_type type) {
     uint8_t blocks[TQ_GROUP * BLOCKS * TQ_CARRIER_BLOCK_BYTES];
     uint8_t tensor[sizeof blocks];
     float expected[TQ_GROUP + BLOCKS * TQ_BLOCK];
-    float found[TQ_GROUP + BLOCKS * TQ_BLOCK] = {0};
-    gpu->engine.encode_weights(type, work->rows[0][0], TQ_GROUP, (size_t)BLOCKS * TQ_BLOCK, NULL, blocks);
+    float found[TQ_GROUP + BLOCKS * TQ_BLOCK] = {};
+    gpu->engine.encode_weights(type, work->rows[0][0], TQ_GROUP, (size_t)BLOCKS * TQ_BLOCK, nullptr, blocks);
     tq_group_pack((tq_group){type, blocks, TQ_GROUP, BLOCKS}, tensor + tq_group_offset(shape, 0, 0));
     for (size_t row = 0; row < TQ_GROUP; row++) {
         tq_blocks_decode(type, blocks + row * BLOCKS * tq_block_bytes(type), BLOCKS, expected + TQ_GROUP);
@@ -161,8 +161,8 @@ static void check_weights(tq_gpu *gpu, trial *work, tq_weight_type type) {
     look_up.outputs = found + TQ_GROUP;
     tq_gpu_weights weights;
     if (tq_gpu_weights_load(gpu, shape, 1, tensor, &weights) != TQ_OK ||
-        tq_gpu_weights_run(&weights, &product, (tq_handover){0}) != TQ_OK ||
-        tq_gpu_weights_run(&weights, &look_up, (tq_handover){0}) != TQ_OK ||
+        tq_gpu_weights_run(&weights, &product, (tq_handover){}) != TQ_OK ||
+        tq_gpu_weights_run(&weights, &look_up, (tq_handover){}) != TQ_OK ||
         !agree(found, expected, sizeof found / sizeof *found)) {
         tq_gpu_fail(gpu, "%s failed its check with %s weights", gpu->description, tq_weight_formats[type].name);
     }

@@ -48,7 +48,7 @@ static bool check(tq_gpu *gpu, const char *name, int error) {
 
 // One that the host has loaded comes first: another version would not know the host's memory and events.
 static void *open_first(tq_gpu *gpu, const char *names) {
-    void *library = NULL;
+    void *library = nullptr;
     for (int loaded_only = 1; loaded_only >= 0; loaded_only--) {
         for (const char *next = names; !library && *next; next += strspn(next, " ")) {
             char name[TQ_GPU_TEXT];
@@ -63,7 +63,7 @@ static void *open_first(tq_gpu *gpu, const char *names) {
 }
 
 static void find(tq_gpu *gpu, void *library, const char *name, void *slot) {
-    void *symbol = library ? tq_library_symbol(library, name) : NULL;
+    void *symbol = library ? tq_library_symbol(library, name) : nullptr;
     memcpy(slot, &symbol, sizeof symbol);
     if (!symbol) {
         tq_gpu_fail(gpu, "the GPU's runtime is too old: it lacks %s", name);
@@ -80,7 +80,7 @@ static void load(tq_gpu *gpu) {
     } else {
         CUDA_ONLY_CALLS(LOAD)
     }
-    library = gpu->failed ? NULL : open_first(gpu, library_names[STATE->is_hip][1]);
+    library = gpu->failed ? nullptr : open_first(gpu, library_names[STATE->is_hip][1]);
     COMPILER_CALLS(LOAD)
 }
 
@@ -112,7 +112,7 @@ static void enter(tq_gpu *gpu) {
 }
 
 static void leave(tq_gpu *gpu) {
-    void *ours = NULL;
+    void *ours = nullptr;
     if (STATE->is_hip) {
         CALL(set_current, STATE->device_before);
     } else {
@@ -125,9 +125,9 @@ static tq_machine_code compile(tq_gpu *gpu, const char *target) {
     const runtime *calls = gpu->state;
     // NVRTC takes no host functions, not even the declarations in the headers that we share with the CPU.
     const char *options[] = {"-std=c++17", calls->is_hip ? "-O3" : target, "--device-as-default-execution-space"};
-    void *program = NULL;
-    tq_machine_code code = {0};
-    if (!CALL(create_program, &program, tq_kernel_source, "turboquant.cu", 0, NULL, NULL)) {
+    void *program = nullptr;
+    tq_machine_code code = {};
+    if (!CALL(create_program, &program, tq_kernel_source, "turboquant.cu", 0, nullptr, nullptr)) {
         return code;
     }
     const bool compiled = calls->compile(program, calls->is_hip ? 2 : 3, options) == 0;
@@ -143,7 +143,7 @@ static tq_machine_code compile(tq_gpu *gpu, const char *target) {
 }
 
 static void load_kernels(tq_gpu *gpu) {
-    int numbers[4] = {0};
+    int numbers[4] = {};
     char target[64];
     char key[2 * TQ_GPU_TEXT];
     if (!STATE->is_hip) {
@@ -154,7 +154,7 @@ static void load_kernels(tq_gpu *gpu) {
     snprintf(target, sizeof target, "--gpu-architecture=sm_%d%d", numbers[0], numbers[1]);
     snprintf(key, sizeof key, "%s %s %d.%d", gpu->description, target, numbers[2], numbers[3]);
     tq_machine_code code = tq_kernel_cache_read(key);
-    void *module = NULL;
+    void *module = nullptr;
     if (!code.data || STATE->load_module(&module, code.data) != 0) {
         free(code.data);
         code = compile(gpu, target);
@@ -169,7 +169,8 @@ static void load_kernels(tq_gpu *gpu) {
 }
 
 static void open_device(tq_gpu *gpu, const char *place) {
-    if (!(gpu->state = calloc(1, sizeof(runtime)))) {
+    gpu->state = calloc(1, sizeof(runtime));
+    if (!gpu->state) {
         tq_gpu_fail(gpu, "%s", tq_status_text(TQ_ERROR_MEMORY));
         return;
     }
@@ -206,8 +207,8 @@ static void release(tq_gpu *gpu, tq_gpu_memory memory) {
 }
 
 static void *allocate_pinned(tq_gpu *gpu, size_t bytes) {
-    void *data = NULL;
-    return allocated(gpu, STATE->allocate_pinned(&data, bytes, 0)) ? data : NULL;
+    void *data = nullptr;
+    return allocated(gpu, STATE->allocate_pinned(&data, bytes, 0)) ? data : nullptr;
 }
 
 static void release_pinned(tq_gpu *gpu, void *data) {
@@ -236,7 +237,7 @@ static void launch(tq_gpu *gpu, const tq_gpu_launch *work) {
         parameters[i] = (void *)&work->buffers[i];
     }
     CALL(launch, STATE->kernels[work->kernel], (unsigned)work->groups, 1, 1, (unsigned)gpu->group_size, 1, 1,
-         (unsigned)work->local_words * 4, STATE->stream, parameters, NULL);
+         (unsigned)work->local_words * 4, STATE->stream, parameters, nullptr);
 }
 
 static void wait_for_stream(tq_gpu *gpu) {
@@ -252,10 +253,8 @@ static void record_event(tq_gpu *gpu, void *event) {
 }
 
 #define DRIVER(its_name)                                                                                               \
-    {                                                                                                                  \
-        its_name, open_device, enter, leave, allocate, release, allocate_pinned, release_pinned, upload, download,     \
-            copy, zero, launch, wait_for_stream, follow_event, record_event                                            \
-    }
+    {its_name, open_device, enter, leave, allocate, release,         allocate_pinned, release_pinned,                  \
+     upload,   download,    copy,  zero,  launch,   wait_for_stream, follow_event,    record_event}
 
 const tq_driver tq_driver_cuda = DRIVER("cuda");
 const tq_driver tq_driver_hip = DRIVER("hip");

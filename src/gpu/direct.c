@@ -129,7 +129,7 @@ static size_t gather_samples(tq_cache *cache, const tq_direct_step *step, int32_
         .head_stride = size,
         .token_stride = heads * size,
         .scale = attention->scale,
-        .sinks = attention->sinks ? (const float *)(mirror->queries.data + query_bytes) : NULL,
+        .sinks = attention->sinks ? (const float *)(mirror->queries.data + query_bytes) : nullptr,
     };
     return query_bytes + sink_bytes;
 }
@@ -199,7 +199,7 @@ tq_status tq_direct_run(tq_cache *cache, const tq_direct_step *step, tq_handover
         status = tq_settle(cache);
     }
     const int samples = status == TQ_OK && step->attention ? 2 * count_tokens(step->attention) : 0;
-    int32_t *numbers = status == TQ_OK ? malloc((size_t)(1 + TQ_MAX(step->count, samples)) * sizeof *numbers) : NULL;
+    int32_t *numbers = status == TQ_OK ? malloc((size_t)(1 + TQ_MAX(step->count, samples)) * sizeof *numbers) : nullptr;
     if (status == TQ_OK) {
         status = numbers ? queue_step(cache, step, handover, numbers) : TQ_ERROR_MEMORY;
     }

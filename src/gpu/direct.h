@@ -4,7 +4,8 @@
 
 #include "gpu/prefill.h"
 
-// Events of the GPU's runtime, or NULL. Our work starts after `ready`, and `done` follows our last use of the places.
+// Events of the GPU's runtime, or nullptr. Our work starts after `ready`, and `done` follows our last use of the
+// places.
 typedef struct {
     void *ready;
     void *done;
@@ -22,11 +23,11 @@ typedef struct {
     bool claims; // else an earlier call claimed the cells, for the other side
     tq_direct_rows rows[2];
 
-    const tq_attention *attention; // or NULL; its own pointers count only as NULL or not
+    const tq_attention *attention; // or nullptr; its own pointers count only as nullptr or not
     tq_gpu_place queries;
     tq_gpu_place sinks;
     tq_gpu_place output;
-    const tq_attention_host *host; // for a large batch, or NULL
+    const tq_attention_host *host; // for a large batch, or nullptr
     bool observes;
 } tq_direct_step;
 

@@ -46,7 +46,7 @@ void tq_gpu_release(tq_gpu *gpu, tq_gpu_array *array) {
         gpu->driver->release(gpu, array->memory);
         gpu->bytes_held -= array->bytes;
     }
-    *array = (tq_gpu_array){0};
+    *array = (tq_gpu_array){};
 }
 
 void tq_gpu_release_pinned(tq_gpu *gpu, tq_pinned_array *array) {
@@ -54,7 +54,7 @@ void tq_gpu_release_pinned(tq_gpu *gpu, tq_pinned_array *array) {
         tq_gpu_wait(gpu);
         gpu->driver->release_pinned(gpu, array->data);
     }
-    *array = (tq_pinned_array){0};
+    *array = (tq_pinned_array){};
 }
 
 // An array that grows once will grow again, so it then takes a quarter more.

@@ -63,7 +63,7 @@ typedef struct {
     void (*zero)(tq_gpu *gpu, tq_gpu_place to, size_t bytes);
     void (*launch)(tq_gpu *gpu, const tq_gpu_launch *launch);
     void (*wait)(tq_gpu *gpu);
-    // On events of the same runtime; NULL for a driver that shares none with a host.
+    // On events of the same runtime; nullptr for a driver that shares none with a host.
     void (*follow_event)(tq_gpu *gpu, void *event);
     void (*record_event)(tq_gpu *gpu, void *event);
 } tq_driver;
@@ -120,7 +120,7 @@ struct tq_gpu {
 };
 
 static inline tq_gpu *tq_gpu_of(const tq_engine *engine) {
-    return engine && engine->mirror ? (tq_gpu *)engine : NULL;
+    return engine && engine->mirror ? (tq_gpu *)engine : nullptr;
 }
 
 // The first failure is kept, and nothing runs after it.
@@ -152,7 +152,8 @@ uint32_t tq_gpu_send_list(tq_gpu *gpu, const void *list, size_t bytes);
 // Points an input, or with TQ_INPUTS the output, at a place.
 void tq_gpu_bind(tq_gpu_launch *launch, int which, tq_gpu_place place);
 
-// The same with one of the staged arrays, which gets `data` unless that is NULL. Returns false if there is no memory.
+// The same with one of the staged arrays, which gets `data` unless that is nullptr. Returns false if there is no
+// memory.
 bool tq_gpu_stage(tq_gpu *gpu, tq_gpu_launch *launch, int which, const void *data, size_t bytes);
 
 // Copies the staged output back, and waits for it.

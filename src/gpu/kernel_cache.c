@@ -19,18 +19,18 @@ static FILE *open_file(const char *key, const char *mode) {
     char path[LONGEST_PATH];
     const bool named =
         folder && *folder && snprintf(path, sizeof path, "%s/%016llx", folder, (unsigned long long)name) < LONGEST_PATH;
-    return named ? fopen(path, mode) : NULL;
+    return named ? fopen(path, mode) : nullptr;
 }
 
 tq_machine_code tq_kernel_cache_read(const char *key) {
     FILE *file = open_file(key, "rb");
-    header found = {0};
+    header found = {};
     char *data = file && fread(&found, sizeof found, 1, file) == 1 && found.bytes <= LARGEST_CODE
                      ? malloc(found.bytes + 1)
-                     : NULL;
+                     : nullptr;
     if (data && (fread(data, 1, found.bytes, file) != found.bytes || tq_hash(0, data, found.bytes) != found.hash)) {
         free(data);
-        data = NULL;
+        data = nullptr;
     }
     if (file) {
         fclose(file);

@@ -46,7 +46,7 @@ static void join_tokens(const tq_mask *mask, uint64_t *joined) {
 }
 
 const tq_gpu_mask *tq_gpu_send_mask(tq_gpu *gpu, const tq_mask *mask) {
-    tq_gpu_mask *sent = NULL;
+    tq_gpu_mask *sent = nullptr;
     for (tq_gpu_mask *known = gpu->masks; known < gpu->masks + TQ_GPU_MASKS; known++) {
         if (known->serial == mask->serial) {
             return known;
@@ -71,7 +71,7 @@ const tq_gpu_mask *tq_gpu_send_mask(tq_gpu *gpu, const tq_mask *mask) {
     if (!fit_list(&sent->head, span_bytes + joined_bytes) ||
         !fit_list(&gpu->list, mask->biased ? mask->token_words * 64 * sizeof(tq_half) : 0) ||
         !tq_gpu_fit(gpu, &sent->array, sent->bits + bit_bytes + bias_bytes)) {
-        return NULL;
+        return nullptr;
     }
     int32_t *spans = sent->head.data;
     for (size_t slice = 0; slice < slices; slice++) {

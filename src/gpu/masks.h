@@ -3,7 +3,7 @@
 
 #include "gpu/gpu.h"
 
-// One copy serves every layer of a step. NULL if there is no memory.
+// One copy serves every layer of a step. nullptr if there is no memory.
 const tq_gpu_mask *tq_gpu_send_mask(tq_gpu *gpu, const tq_mask *mask);
 
 // Binds input 3 to the slots that some token of each slice sees, oldest first. Results thus depend neither on the

@@ -24,7 +24,7 @@ static table_view view_of(const tq_cache *cache, tq_table table) {
     const void *const data[TQ_TABLES] = {cache->tags,       cache->slot_rows,  cache->frames,
                                          cache->frame_data, cache->basis_data, cache->frequencies};
     const int used[TQ_TABLES] = {cache->layout.cells, cache->slot_count, cache->frame_end,
-                                 cache->frame_end,    cache->basis_end,  cache->frequencies != NULL};
+                                 cache->frame_end,    cache->basis_end,  cache->frequencies != nullptr};
     return (table_view){data[table], entry_bytes(&cache->layout, table), used[table]};
 }
 
@@ -85,7 +85,7 @@ static bool fit_tables(const tq_cache *cache, int slots) {
     if (slots <= mirror->capacities[TQ_TABLE_SLOT_ROWS]) {
         return true;
     }
-    tq_gpu_array tables = {0};
+    tq_gpu_array tables = {};
     int capacities[TQ_TABLES];
     size_t starts[TQ_TABLES];
     const int batch = TQ_CEIL_DIV(TQ_MAX(slots - cache->layout.slots, 1), TQ_USUAL_BATCH) * TQ_USUAL_BATCH;

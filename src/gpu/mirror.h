@@ -71,7 +71,7 @@ bool tq_gpu_plan_attention(const tq_cache *cache, const tq_attention *attention,
 // The planned launch has the queries as input 0, any sinks as input 2, and the output.
 void tq_gpu_attend_bound(const tq_cache *cache, const tq_attention *attention, tq_gpu_launch *launch);
 
-// For queries and an output in ordinary memory. `host` may be NULL.
+// For queries and an output in ordinary memory. `host` may be nullptr.
 void tq_gpu_attend_staged(const tq_cache *cache, const tq_attention *attention, const tq_attention_host *host);
 void tq_gpu_attend(const tq_cache *cache, const tq_attention *attention);
 

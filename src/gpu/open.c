@@ -9,13 +9,13 @@
 
 enum { OUTBOX_BYTES = 32 << 20, USUAL_GROUP = 128 };
 
-_Static_assert(sizeof(tq_gpu_constants) <= TQ_RING_START, "the constants end before the ring");
+static_assert(sizeof(tq_gpu_constants) <= TQ_RING_START, "the constants end before the ring");
 
 static pthread_mutex_t opening = PTHREAD_MUTEX_INITIALIZER;
 static tq_gpu *opened;
 
 bool tq_gpu_place_names(const char *place, int number, const char *address, const char *name) {
-    char *end = NULL;
+    char *end = nullptr;
     const long given = strtol(place, &end, 10);
     if (*end == '\0') {
         return given == number;
@@ -43,7 +43,7 @@ static void send_constants(tq_gpu *gpu) {
 }
 
 static void reserve_scratch(tq_gpu *gpu) {
-    tq_gpu_array common = {0};
+    tq_gpu_array common = {};
     tq_gpu_enter(gpu);
     if (!tq_gpu_fit(gpu, &common, TQ_SCRATCH_START + TQ_GPU_SCRATCH_BYTES) ||
         !tq_gpu_fit(gpu, &gpu->staged[3], TQ_SEEN_SLOT_BYTES) || !tq_gpu_fit_pinned(gpu, &gpu->outbox, OUTBOX_BYTES)) {
@@ -57,7 +57,7 @@ static void reserve_scratch(tq_gpu *gpu) {
 static tq_gpu *start(const tq_driver *driver, const char *name, const char *place) {
     tq_gpu *gpu = calloc(1, sizeof *gpu);
     if (!gpu) {
-        return NULL;
+        return nullptr;
     }
     gpu->engine = *tq_level_find("cpu");
     gpu->engine.name = driver->name;
@@ -83,22 +83,25 @@ static tq_gpu *start(const tq_driver *driver, const char *name, const char *plac
 tq_gpu *tq_gpu_open(const char *name) {
     const tq_driver *const drivers[] = {&tq_driver_cuda, &tq_driver_hip, &tq_driver_opencl};
     const size_t length = strcspn(name, ":");
-    const tq_driver *driver = NULL;
+    const tq_driver *driver = nullptr;
     for (size_t i = 0; i < sizeof drivers / sizeof(tq_driver *); i++) {
         const bool named = length == strlen(drivers[i]->name) && strncasecmp(name, drivers[i]->name, length) == 0;
         driver = named ? drivers[i] : driver;
     }
     if (!driver || strlen(name) >= TQ_GPU_TEXT) {
-        return NULL;
+        return nullptr;
     }
     pthread_mutex_lock(&opening);
     tq_gpu *gpu = opened;
     while (gpu && strcasecmp(gpu->name, name) != 0) {
         gpu = gpu->next;
     }
-    if (!gpu && (gpu = start(driver, name, name + length + (name[length] == ':')))) {
-        gpu->next = opened;
-        opened = gpu;
+    if (!gpu) {
+        gpu = start(driver, name, name + length + (name[length] == ':'));
+        if (gpu) {
+            gpu->next = opened;
+            opened = gpu;
+        }
     }
     pthread_mutex_unlock(&opening);
     return gpu;

@@ -3,11 +3,11 @@
 
 #include "gpu/gpu.h"
 
-// Takes a driver's name, and after a colon a place. NULL if there is no such driver.
+// Takes a driver's name, and after a colon a place. nullptr if there is no such driver.
 tq_gpu *tq_gpu_open(const char *name);
 
 static inline const char *tq_gpu_problem(const tq_gpu *gpu) {
-    return gpu->failed ? gpu->problem : NULL;
+    return gpu->failed ? gpu->problem : nullptr;
 }
 
 // Whether a place names a device: by its number, by its PCI address, or by a text that starts with its name.

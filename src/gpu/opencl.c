@@ -45,9 +45,9 @@ static void find_address(const opencl *cl, cl_device device, char *address, size
     uint32_t pci[4];
     uint8_t topology[24]; // a kind, of which 1 is PCI, and at the end the bus, device and function
     *address = '\0';
-    if (cl->clGetDeviceInfo(device, OPENCL_PCI_INFO, sizeof pci, pci, NULL) == 0) {
+    if (cl->clGetDeviceInfo(device, OPENCL_PCI_INFO, sizeof pci, pci, nullptr) == 0) {
         snprintf(address, size, "%04x:%02x:%02x.%x", pci[0], pci[1], pci[2], pci[3]);
-    } else if (cl->clGetDeviceInfo(device, OPENCL_AMD_TOPOLOGY, sizeof topology, topology, NULL) == 0 &&
+    } else if (cl->clGetDeviceInfo(device, OPENCL_AMD_TOPOLOGY, sizeof topology, topology, nullptr) == 0 &&
                topology[0] == 1) {
         snprintf(address, size, "0000:%02x:%02x.%x", topology[21], topology[22], topology[23]);
     }
@@ -82,7 +82,7 @@ static bool pick_device(tq_gpu *gpu, const char *place) {
     for (uint32_t i = 0; i < count; i++) {
         char address[48];
         find_address(cl, devices[i], address, sizeof address);
-        cl->clGetDeviceInfo(devices[i], OPENCL_NAME, sizeof gpu->description, gpu->description, NULL);
+        cl->clGetDeviceInfo(devices[i], OPENCL_NAME, sizeof gpu->description, gpu->description, nullptr);
         if (tq_gpu_place_names(place, (int)i, address, gpu->description)) {
             cl->device = devices[i];
             gpu->is_processor = i >= gpus;
@@ -98,20 +98,20 @@ static cl_code build(tq_gpu *gpu) {
     const char *source = tq_kernel_source;
     const char *options = gpu->is_processor ? "-cl-std=CL1.2 -w -DTQ_NO_SKIPPED_BARRIERS" : "-cl-std=CL1.2 -w";
     int32_t error = 0;
-    cl_code program = cl->clCreateProgramWithSource(cl->context, 1, &source, NULL, &error);
+    cl_code program = cl->clCreateProgramWithSource(cl->context, 1, &source, nullptr, &error);
     if (!check(gpu, "clCreateProgramWithSource", error)) {
-        return NULL;
+        return nullptr;
     }
-    if (cl->clBuildProgram(program, 1, &cl->device, options, NULL, NULL) == 0) {
+    if (cl->clBuildProgram(program, 1, &cl->device, options, nullptr, nullptr) == 0) {
         return program;
     }
     char *log = calloc(LOG_BYTES, 1);
     if (log) {
-        cl->clGetProgramBuildInfo(program, cl->device, OPENCL_BUILD_LOG, LOG_BYTES - 1, log, NULL);
+        cl->clGetProgramBuildInfo(program, cl->device, OPENCL_BUILD_LOG, LOG_BYTES - 1, log, nullptr);
     }
     tq_gpu_fail(gpu, "the kernels do not compile for %s: %s", gpu->description, log ? log : "");
     free(log);
-    return NULL;
+    return nullptr;
 }
 
 static void open_device(tq_gpu *gpu, const char *place) {
@@ -122,31 +122,30 @@ static void open_device(tq_gpu *gpu, const char *place) {
     uint32_t units = 1;
     uint64_t local_bytes = 0;
     int32_t error = 0;
-    CALL(clGetDeviceInfo, cl->device, OPENCL_UNITS, sizeof units, &units, NULL);
-    CALL(clGetDeviceInfo, cl->device, OPENCL_LOCAL_BYTES, sizeof local_bytes, &local_bytes, NULL);
+    CALL(clGetDeviceInfo, cl->device, OPENCL_UNITS, sizeof units, &units, nullptr);
+    CALL(clGetDeviceInfo, cl->device, OPENCL_LOCAL_BYTES, sizeof local_bytes, &local_bytes, nullptr);
     gpu->compute_units = (int)units;
     gpu->local_bytes = TQ_MIN(local_bytes, (uint64_t)MOST_LOCAL_BYTES);
-    cl->context = cl->clCreateContext(NULL, 1, &cl->device, NULL, NULL, &error);
+    cl->context = cl->clCreateContext(nullptr, 1, &cl->device, nullptr, nullptr, &error);
     cl->queue =
-        check(gpu, "clCreateContext", error) ? cl->clCreateCommandQueue(cl->context, cl->device, 0, &error) : NULL;
-    cl_code program = check(gpu, "clCreateCommandQueue", error) ? build(gpu) : NULL;
+        check(gpu, "clCreateContext", error) ? cl->clCreateCommandQueue(cl->context, cl->device, 0, &error) : nullptr;
+    cl_code program = check(gpu, "clCreateCommandQueue", error) ? build(gpu) : nullptr;
     for (int i = 0; program && i < TQ_KERNELS && !gpu->failed; i++) {
         size_t largest = 0;
         uint64_t own_bytes = 0;
         cl->kernels[i] = cl->clCreateKernel(program, tq_kernel_names[i], &error);
         if (check(gpu, "clCreateKernel", error) &&
             CALL(clGetKernelWorkGroupInfo, cl->kernels[i], cl->device, OPENCL_KERNEL_GROUP, sizeof largest, &largest,
-                 NULL) &&
+                 nullptr) &&
             CALL(clGetKernelWorkGroupInfo, cl->kernels[i], cl->device, OPENCL_KERNEL_LOCAL_BYTES, sizeof own_bytes,
-                 &own_bytes, NULL)) {
+                 &own_bytes, nullptr)) {
             gpu->group_size = (int)TQ_MIN((size_t)gpu->group_size, largest);
             gpu->local_bytes = TQ_MIN(gpu->local_bytes, local_bytes - TQ_CEIL_DIV(own_bytes, 16) * 16);
         }
     }
 }
 
-static void enter(tq_gpu *gpu) {
-    (void)gpu;
+static void enter(tq_gpu *) {
 }
 
 // A queue may hold its commands back until it is flushed.
@@ -159,40 +158,39 @@ static cl_buffer buffer_of(tq_gpu_memory memory) {
 }
 
 static tq_gpu_memory allocate(tq_gpu *gpu, size_t bytes) {
-    return (tq_gpu_memory)STATE->clCreateBuffer(STATE->context, OPENCL_READ_WRITE, bytes, NULL, NULL);
+    return (tq_gpu_memory)STATE->clCreateBuffer(STATE->context, OPENCL_READ_WRITE, bytes, nullptr, nullptr);
 }
 
 static void release(tq_gpu *gpu, tq_gpu_memory memory) {
     CALL(clReleaseMemObject, buffer_of(memory));
 }
 
-static void *allocate_pinned(tq_gpu *gpu, size_t bytes) {
-    (void)gpu;
+static void *allocate_pinned(tq_gpu *, size_t bytes) {
     return malloc(bytes);
 }
 
-static void release_pinned(tq_gpu *gpu, void *data) {
-    (void)gpu;
+static void release_pinned(tq_gpu *, void *data) {
     free(data);
 }
 
 static void upload(tq_gpu *gpu, tq_gpu_place to, const void *from, size_t bytes) {
-    CALL(clEnqueueWriteBuffer, STATE->queue, buffer_of(to.memory), false, to.offset, bytes, from, 0, NULL, NULL);
+    CALL(clEnqueueWriteBuffer, STATE->queue, buffer_of(to.memory), false, to.offset, bytes, from, 0, nullptr, nullptr);
 }
 
 static void download(tq_gpu *gpu, void *to, tq_gpu_place from, size_t bytes) {
-    CALL(clEnqueueReadBuffer, STATE->queue, buffer_of(from.memory), false, from.offset, bytes, to, 0, NULL, NULL);
+    CALL(clEnqueueReadBuffer, STATE->queue, buffer_of(from.memory), false, from.offset, bytes, to, 0, nullptr, nullptr);
 }
 
 static void copy(tq_gpu *gpu, tq_gpu_place to, tq_gpu_place from, size_t bytes) {
     CALL(clEnqueueCopyBuffer, STATE->queue, buffer_of(from.memory), buffer_of(to.memory), from.offset, to.offset, bytes,
-         0, NULL, NULL);
+         0, nullptr, nullptr);
 }
 
 static void zero(tq_gpu *gpu, tq_gpu_place to, size_t bytes) {
     static const uint32_t nothing = 0;
     const size_t unit = (to.offset | bytes) % sizeof nothing ? 1 : sizeof nothing;
-    CALL(clEnqueueFillBuffer, STATE->queue, buffer_of(to.memory), &nothing, unit, to.offset, bytes, 0, NULL, NULL);
+    CALL(clEnqueueFillBuffer, STATE->queue, buffer_of(to.memory), &nothing, unit, to.offset, bytes, 0, nullptr,
+         nullptr);
 }
 
 static void launch(tq_gpu *gpu, const tq_gpu_launch *work) {
@@ -203,9 +201,9 @@ static void launch(tq_gpu *gpu, const tq_gpu_launch *work) {
         CALL(clSetKernelArg, kernel, i, sizeof work->buffers[i], &work->buffers[i]);
     }
     CALL(clSetKernelArg, kernel, TQ_BUFFERS, sizeof work->arguments, &work->arguments);
-    CALL(clSetKernelArg, kernel, TQ_BUFFERS + 1, TQ_CEIL_DIV(work->local_words, 4) * 16, NULL);
+    CALL(clSetKernelArg, kernel, TQ_BUFFERS + 1, TQ_CEIL_DIV(work->local_words, 4) * 16, nullptr);
     if (!gpu->failed) {
-        CALL(clEnqueueNDRangeKernel, STATE->queue, kernel, 1, NULL, &threads, &group, 0, NULL, NULL);
+        CALL(clEnqueueNDRangeKernel, STATE->queue, kernel, 1, nullptr, &threads, &group, 0, nullptr, nullptr);
     }
 }
 

@@ -72,8 +72,8 @@ void tq_gpu_read(const tq_cache *cache, const tq_transfer *transfer) {
     tq_gpu_launch launch;
     tq_mirror_collect_rows(cache);
     if (tq_mirror_begin(cache, &launch) &&
-        tq_mirror_require(cache, tq_gpu_stage(gpu, &launch, 1, NULL, scale_bytes_of(cache, transfer)) &&
-                                     tq_gpu_stage(gpu, &launch, TQ_INPUTS, NULL, bytes))) {
+        tq_mirror_require(cache, tq_gpu_stage(gpu, &launch, 1, nullptr, scale_bytes_of(cache, transfer)) &&
+                                     tq_gpu_stage(gpu, &launch, TQ_INPUTS, nullptr, bytes))) {
         launch.arguments.number = transfer->first_cell;
         for (tq_side stored = TQ_KEYS; stored <= TQ_VALUES; stored++) {
             if (describe_rows(cache, transfer, stored, &launch)) {

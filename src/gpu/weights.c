@@ -42,7 +42,7 @@ static bool bind(tq_gpu *gpu, tq_gpu_launch *launch, const tq_weights_job *job, 
     if (job->on_gpu) {
         tq_gpu_bind(launch, which, (tq_gpu_place){(tq_gpu_memory)data, 0});
     }
-    return job->on_gpu || tq_gpu_stage(gpu, launch, which, which == TQ_INPUTS ? NULL : data, bytes);
+    return job->on_gpu || tq_gpu_stage(gpu, launch, which, which == TQ_INPUTS ? nullptr : data, bytes);
 }
 
 static void run_by_threads(tq_gpu *gpu, tq_gpu_launch *launch, tq_kernel kernel, size_t threads) {
@@ -75,7 +75,7 @@ tq_status tq_gpu_weights_run(const tq_gpu_weights *weights, const tq_weights_job
     const bool fits = bind(gpu, &launch, job, 0, job->inputs, span_of(&shape->inputs, row_bytes)) &&
                       bind(gpu, &launch, job, 1, job->choices, span_of(&shape->choices, sizeof(int32_t))) &&
                       bind(gpu, &launch, job, TQ_INPUTS, job->outputs, output_bytes) &&
-                      tq_gpu_stage(gpu, &launch, 2, NULL, prepared_words * sizeof(uint32_t));
+                      tq_gpu_stage(gpu, &launch, 2, nullptr, prepared_words * sizeof(uint32_t));
     if (fits) {
         tq_handover_begin(gpu, handover);
         if (job->inputs) {

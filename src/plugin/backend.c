@@ -5,7 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-static const uint8_t GUID[16] = "turboquant-proxy";
+[[gnu::nonstring]] static const uint8_t GUID[16] = "turboquant-proxy";
 
 static proxy_backend *proxy_backend_of(host_backend *backend) {
     return backend->context;
@@ -34,7 +34,7 @@ static int compute_inline(step_list *list, const host_graph *graph) {
             add_weights(list, node);
         } else {
             list->prepared =
-                kind == NODE_STOCK && node->view_src ? NULL : list->prepared; // it may overwrite those inputs
+                kind == NODE_STOCK && node->view_src ? nullptr : list->prepared; // it may overwrite those inputs
             add_node(list, node);
         }
     }
@@ -56,7 +56,7 @@ static void count_single_token(proxy_backend *self, const host_graph *graph) {
     for (int i = 0; i < graph->n_nodes; i++) {
         layers += kind_of(graph->nodes[i]) == NODE_ATTENTION && graph->nodes[i]->ne[2] * graph->nodes[i]->ne[3] == 1;
     }
-    const traffic moved = layers > 0 ? self->transfers.moved : (traffic){0};
+    const traffic moved = layers > 0 ? self->transfers.moved : (traffic){};
     self->counted_layers += layers;
     self->counted = (traffic){self->counted.waits + moved.waits, self->counted.reads + moved.reads,
                               self->counted.writes + moved.writes, self->counted.bytes + moved.bytes};
@@ -83,7 +83,7 @@ static int compute(host_backend *backend, host_graph *graph) {
     if (self->owner->has_twins) {
         ggml.backend_synchronize(self->inner); // the review may pack one
     }
-    graph_review review = {0};
+    graph_review review = {};
     context->failure = TQ_OK;
     if (modes.rpc_server && !recognise_caches(graph)) {
         return report_failure(self, TQ_ERROR_MEMORY, review);
@@ -94,7 +94,7 @@ static int compute(host_backend *backend, host_graph *graph) {
     int result = HOST_FAILED;
     if (note_status(context, step_list_begin(&self->list, graph, review) ? TQ_OK : TQ_ERROR_MEMORY)) {
         note_batch(self, graph);
-        self->transfers.moved = (traffic){0};
+        self->transfers.moved = (traffic){};
         result = self->way == ROUTE_INLINE ? compute_inline(&self->list, graph) : compute_in_segments(self, graph);
     }
     if (modes.counting && self->way != ROUTE_INLINE) {
@@ -128,7 +128,7 @@ static void get_later(host_backend *backend, const host_tensor *tensor, void *da
 }
 
 static host_backend *stock_behind(host_backend *backend) {
-    const proxy_backend *ours = backend->guid == &GUID ? proxy_backend_of(backend) : NULL;
+    const proxy_backend *ours = backend->guid == &GUID ? proxy_backend_of(backend) : nullptr;
     return !ours ? backend : ours->inner ? ours->inner : ours->list.team.backend;
 }
 
@@ -194,8 +194,12 @@ static void destroy(host_backend *backend) {
 static bool start_inner(proxy_backend *self, const char *parameters) {
     host_device *stock = self->owner->inner;
     if (self->owner->on_cpu) {
-        self->inner = self->way == ROUTE_INLINE ? NULL : self->list.team.backend;
-    } else if ((self->inner = ggml.backend_dev_init(stock, parameters))) {
+        self->inner = self->way == ROUTE_INLINE ? nullptr : self->list.team.backend;
+    } else {
+        self->inner = ggml.backend_dev_init(stock, parameters);
+        if (!self->inner) {
+            return false;
+        }
         self->backend.set_tensor_async = set_later;
         self->backend.get_tensor_async = get_later;
         self->backend.cpy_tensor_async = copy_later;
@@ -216,11 +220,11 @@ host_backend *backend_create(host_device *device, const char *parameters) {
     if (!*engine->name) {
         say("no engine works beside %s (%s); set " ENGINE_VARIABLE "=cpu to keep the cache in RAM",
             ggml.backend_dev_name(owner->inner), engine->problem);
-        return NULL;
+        return nullptr;
     }
     proxy_backend *self = calloc(1, sizeof *self);
     if (!self) {
-        return NULL;
+        return nullptr;
     }
     self->backend = (host_backend){.guid = &GUID,
                                    .get_name = backend_name,
@@ -233,7 +237,7 @@ host_backend *backend_create(host_device *device, const char *parameters) {
     self->way = engine->way;
     if (!step_list_start(&self->list, engine->name) || !start_inner(self, parameters)) {
         destroy(&self->backend);
-        return NULL;
+        return nullptr;
     }
     return &self->backend;
 }

@@ -22,7 +22,7 @@ typedef struct {
 
     // A batch may reach us as several graphs.
     bool rebuilt;                  // the scheduler has split a new graph since the last one ran
-    const host_tensor *first_node; // of a batch; NULL without a scheduler
+    const host_tensor *first_node; // of a batch; nullptr without a scheduler
 
     // The rest serves the routes that cut a graph into segments.
     host_backend *inner;
@@ -51,7 +51,7 @@ int compute_in_segments(proxy_backend *self, const host_graph *graph);
 
 // ---- handoffs.c: our nodes between two segments ----
 
-// The writes of one layer's batch, by side, and the attention that follows them. Each may be NULL.
+// The writes of one layer's batch, by side, and the attention that follows them. Each may be nullptr.
 typedef struct {
     const host_tensor *writes[2];
     host_tensor *attention;

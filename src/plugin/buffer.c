@@ -7,8 +7,8 @@
 #include <stdlib.h>
 
 // A tensor that was sized before the last stretch was made and did not go into it: the allocation goes on.
-static _Thread_local const host_tensor *left_over;
-static _Thread_local cache_buffer *unfinished;
+static thread_local const host_tensor *left_over;
+static thread_local cache_buffer *unfinished;
 
 int cache_tensor_layer(const char *name) {
     const char *suffix = strrchr(name, '_');
@@ -16,7 +16,7 @@ int cache_tensor_layer(const char *name) {
         suffix[1] != 'l' || !suffix[2] || suffix[2 + strspn(suffix + 2, "0123456789")]) {
         return -1;
     }
-    return (int)strtol(suffix + 2, NULL, 10);
+    return (int)strtol(suffix + 2, nullptr, 10);
 }
 
 static stretch *stretch_in(const host_buffer *buffer) {
@@ -28,7 +28,7 @@ static bool holds(const stretch *part, const void *address) {
 }
 
 static void free_entries(cache_tensor *entry) {
-    for (cache_tensor *next = NULL; entry; entry = next) {
+    for (cache_tensor *next = nullptr; entry; entry = next) {
         next = entry->next;
         ggml.backend_buffer_free(entry->twin.buffer);
         tq_gpu_weights_release(&entry->weights);
@@ -46,7 +46,7 @@ static void free_buffer(host_buffer *buffer) {
         }
         free_entries(whole->tensors);
         free_entries(whole->others);
-        left_over = whole == unfinished ? NULL : left_over;
+        left_over = whole == unfinished ? nullptr : left_over;
         free(whole);
     }
     ggml.backend_buffer_free(part->backing);
@@ -90,8 +90,12 @@ bool recognise_caches(const host_graph *graph) {
         const host_tensor *node = graph->nodes[i / (1 + HOST_SOURCES)];
         const int source = i % (1 + HOST_SOURCES);
         host_tensor *root = root_of(source < HOST_SOURCES ? node->src[source] : node);
-        const stretch *part = root && !root->extra && cache_tensor_layer(root->name) >= 0 ? stretch_of(root) : NULL;
-        if (part && !(root->extra = cache_tensor_at(part, root->data))) {
+        const stretch *part = root && !root->extra && cache_tensor_layer(root->name) >= 0 ? stretch_of(root) : nullptr;
+        if (!part) {
+            continue;
+        }
+        root->extra = cache_tensor_at(part, root->data);
+        if (!root->extra) {
             if (!cache_buffer_add(part->whole, root)) {
                 return false;
             }
@@ -103,7 +107,7 @@ bool recognise_caches(const host_graph *graph) {
 
 static int add_tensor(host_buffer *buffer, host_tensor *tensor) {
     stretch *part = stretch_in(buffer);
-    left_over = tensor == left_over ? NULL : left_over;
+    left_over = tensor == left_over ? nullptr : left_over;
     if (!modes.rpc_server) {
         return tensor->view_src || cache_buffer_add(part->whole, tensor) ? HOST_SUCCESS : HOST_OUT_OF_MEMORY;
     }
@@ -112,8 +116,8 @@ static int add_tensor(host_buffer *buffer, host_tensor *tensor) {
     if (part->whole->owner->on_cpu || cache_tensor_layer(tensor->name) >= 0) {
         return HOST_SUCCESS;
     }
-    return point_at_stock(&stock, part, NULL) ? ggml.backend_buffer_init_tensor(stock.buffer, &stock)
-                                              : HOST_OUT_OF_MEMORY;
+    return point_at_stock(&stock, part, nullptr) ? ggml.backend_buffer_init_tensor(stock.buffer, &stock)
+                                                 : HOST_OUT_OF_MEMORY;
 }
 
 static void clear_entries(const stretch *part, cache_tensor *entry, uint8_t value) {
@@ -150,18 +154,18 @@ static void clear(host_buffer *buffer, uint8_t value) {
 }
 
 bool cache_allocation_goes_on(void) {
-    return left_over != NULL;
+    return left_over != nullptr;
 }
 
 host_buffer *cache_buffer_allocate(host_buffer_type *type, size_t size, const host_tensor *last_sized) {
     cache_buffer *whole = last_sized && left_over ? unfinished : calloc(1, sizeof *whole);
-    stretch *part = whole ? malloc(sizeof *part) : NULL;
-    uint8_t *base = part ? tq_pages_reserve(size) : NULL;
+    stretch *part = whole ? malloc(sizeof *part) : nullptr;
+    uint8_t *base = part ? tq_pages_reserve(size) : nullptr;
     if (!base) {
         say("no address space for a cache of this size; use a smaller -c");
         free(part);
-        free(whole && whole->stretches == 0 ? whole : NULL);
-        return NULL;
+        free(whole && whole->stretches == 0 ? whole : nullptr);
+        return nullptr;
     }
     *part = (stretch){.whole = whole, .base = base, .size = size};
     whole->owner = owner_of(type);

@@ -27,7 +27,7 @@ struct cache_tensor {
     cache_buffer *buffer;
     cache_tensor *next;
     int layer_number;      // -1 if it is no cache
-    packed_layer *layer;   // NULL while it is plain
+    packed_layer *layer;   // nullptr while it is plain
     tq_side side;          // once packed
     char plain_reason[96]; // why it can never be packed, or empty
     tq_rope rope;          // as seen on the way in
@@ -63,7 +63,7 @@ typedef struct {
 // The layer in a name such as "cache_k_l12" or "cache_idx_k_l3", or -1 for any other tensor.
 int cache_tensor_layer(const char *name);
 
-// `last_sized` is the tensor whose size ggml asked for last, or NULL.
+// `last_sized` is the tensor whose size ggml asked for last, or nullptr.
 host_buffer *cache_buffer_allocate(host_buffer_type *type, size_t size, const host_tensor *last_sized);
 bool cache_allocation_goes_on(void);
 
@@ -73,30 +73,30 @@ bool cache_buffer_add(cache_buffer *buffer, host_tensor *tensor);
 // In an RPC server: ties the graph's cache tensors to their entries, by address.
 bool recognise_caches(const host_graph *graph);
 
-// NULL unless the tensor has memory in one of our buffers.
+// nullptr unless the tensor has memory in one of our buffers.
 static inline stretch *stretch_of(const host_tensor *tensor) {
-    return is_our_type(type_of(tensor)) ? fields_of(root_of(tensor)->buffer)->context : NULL;
+    return is_our_type(type_of(tensor)) ? fields_of(root_of(tensor)->buffer)->context : nullptr;
 }
 
-// The entry of what `tensor` is or views, or NULL.
+// The entry of what `tensor` is or views, or nullptr.
 static inline cache_tensor *entry_of(const host_tensor *tensor) {
-    return is_our_type(type_of(tensor)) ? root_of(tensor)->extra : NULL;
+    return is_our_type(type_of(tensor)) ? root_of(tensor)->extra : nullptr;
 }
 
 static inline cache_tensor *cache_tensor_of(const host_tensor *tensor) {
     cache_tensor *entry = entry_of(tensor);
-    return entry && entry->layer_number >= 0 ? entry : NULL;
+    return entry && entry->layer_number >= 0 ? entry : nullptr;
 }
 
 static inline packed_layer *layer_of(const host_tensor *tensor) {
-    return entry_of(tensor) ? entry_of(tensor)->layer : NULL;
+    return entry_of(tensor) ? entry_of(tensor)->layer : nullptr;
 }
 
 static inline const tq_gpu_weights *gpu_weights_of(const host_tensor *tensor) {
-    return entry_of(tensor) && entry_of(tensor)->weights.gpu ? &entry_of(tensor)->weights : NULL;
+    return entry_of(tensor) && entry_of(tensor)->weights.gpu ? &entry_of(tensor)->weights : nullptr;
 }
 
-// The cache tensor whose memory holds an address, or NULL.
+// The cache tensor whose memory holds an address, or nullptr.
 cache_tensor *cache_tensor_at(const stretch *part, const void *address);
 
 static inline int cell_count(const cache_tensor *entry) {

@@ -6,8 +6,8 @@
 #include <stdio.h>
 
 // An allocation comes with no names, but the size of each of its tensors is asked for just before.
-static _Thread_local const host_tensor *last_cache_tensor;
-static _Thread_local bool asked_for_cache;
+static thread_local const host_tensor *last_cache_tensor;
+static thread_local bool asked_for_cache;
 
 static host_buffer_type *inner_type(host_buffer_type *type) {
     return ggml.backend_dev_buffer_type(owner_of(type)->inner);
@@ -47,7 +47,7 @@ static host_buffer *allocate(host_buffer_type *type, size_t size) {
 }
 
 static host_buffer *allocate_ours(host_buffer_type *type, size_t size) {
-    return cache_buffer_allocate(type, size, NULL);
+    return cache_buffer_allocate(type, size, nullptr);
 }
 
 static bool is_host_memory(host_buffer_type *type) {
@@ -61,7 +61,7 @@ void proxy_start_types(proxy *self) {
         .get_alignment = alignment,
         .get_max_size = largest_buffer,
         .get_alloc_size = note_tensor,
-        .get_alloc_size_n = modes.surveying ? survey_tensors : NULL,
+        .get_alloc_size_n = modes.surveying ? survey_tensors : nullptr,
         .is_host = is_host_memory,
     };
     // Not host memory, or other backends would read packed caches as f16.
@@ -69,7 +69,7 @@ void proxy_start_types(proxy *self) {
         .get_name = proxy_type_name,
         .alloc_buffer = allocate_ours,
         .get_alignment = alignment,
-        .get_max_size = modes.rpc_server ? largest_buffer : NULL,
+        .get_max_size = modes.rpc_server ? largest_buffer : nullptr,
         .get_alloc_size = stock_size,
     };
     snprintf(self->weight_type_name, sizeof self->weight_type_name, "%s_TQ", self->name);

@@ -14,7 +14,7 @@ typedef enum {
 
 typedef struct {
     char name[TQ_GPU_TEXT]; // empty if no engine can serve the device
-    tq_gpu *gpu;            // NULL for a CPU engine
+    tq_gpu *gpu;            // nullptr for a CPU engine
     route way;
     char problem[2 * TQ_GPU_TEXT]; // with the engines that were tried first
 } engine_choice;

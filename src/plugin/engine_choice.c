@@ -48,14 +48,14 @@ static void choose_beside_gpu(const proxy *self, const char *forced, engine_choi
     host_device_properties stock;
     ggml.backend_dev_get_props(self->inner, &stock);
     const char *backend = ggml.backend_reg_name(ggml.backend_dev_backend_reg(self->inner));
-    const char *own = strcmp(backend, "CUDA") == 0 ? "cuda" : strcmp(backend, "ROCm") == 0 ? "hip" : NULL;
+    const char *own = strcmp(backend, "CUDA") == 0 ? "cuda" : strcmp(backend, "ROCm") == 0 ? "hip" : nullptr;
     const bool shares_memory = stock.type == HOST_DEVICE_IGPU || strncmp(stock.description, "Apple", 5) == 0;
     if (own && (!forced || strcasecmp(forced, own) == 0) && try_same_gpu(choice, own, &stock, false)) {
         choice->way = stock.caps.events ? ROUTE_DIRECT : ROUTE_STAGED;
     } else if (forced && !(own && strcasecmp(forced, own) == 0)) {
         if (strchr(forced, ':') || !try_same_gpu(choice, forced, &stock, true)) {
             choice->problem[0] = '\0';
-            try_gpu(choice, forced, NULL, true);
+            try_gpu(choice, forced, nullptr, true);
         }
     } else if (!forced && shares_memory) {
         snprintf(choice->name, sizeof choice->name, "cpu");
@@ -66,14 +66,14 @@ static void choose_beside_gpu(const proxy *self, const char *forced, engine_choi
 
 static void choose(const proxy *self, engine_choice *choice) {
     const char *forced = getenv(ENGINE_VARIABLE);
-    forced = forced && *forced ? forced : NULL;
+    forced = forced && *forced ? forced : nullptr;
     const bool forces_cpu = forced && tq_level_find(forced);
     choice->way = ROUTE_STAGED;
     if (forces_cpu || (self->on_cpu && (!forced || self->beside_gpus))) {
         snprintf(choice->name, sizeof choice->name, "%s", forces_cpu ? forced : "cpu");
         choice->way = self->on_cpu ? ROUTE_INLINE : ROUTE_STAGED;
     } else if (self->on_cpu) {
-        try_gpu(choice, forced, NULL, true);
+        try_gpu(choice, forced, nullptr, true);
     } else {
         choose_beside_gpu(self, forced, choice);
     }

@@ -8,7 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define VERSION(major, minor, patch) ((major)*1000000L + (minor)*1000L + (patch))
+#define VERSION(major, minor, patch) ((major) * 1000000L + (minor) * 1000L + (patch))
 
 enum { MARKERS = 3, PROBE_SLOTS = 64 };
 
@@ -31,9 +31,9 @@ static const struct {
     {{"v0.9.0", 3, sizeof(host_type_table), sizeof(host_buffer_table)}, VERSION(0, 27, 0), VERSION(1, 0, 0)},
 };
 
-// Returns the name of one that is missing, or NULL.
+// Returns the name of one that is missing, or nullptr.
 static const char *find_functions(void) {
-    const char *missing = NULL;
+    const char *missing = nullptr;
 #define FIND(result, name, ...)                                                                                        \
     *(void **)&ggml.name = tq_ggml_symbol("ggml_" #name);                                                              \
     missing = missing || ggml.name ? missing : "ggml_" #name;
@@ -44,7 +44,7 @@ static const char *find_functions(void) {
 static long version_number(const char *text) {
     long number = 0;
     for (int part = 0; part < 3; part++) {
-        char *end = NULL;
+        char *end = nullptr;
         number = number * 1000 + strtol(text, &end, 10);
         text = end + (*end == '.');
     }
@@ -98,7 +98,7 @@ abi_verdict abi_bind(char *why, size_t size) {
 void abi_make_buffer_type(host_buffer_type *type, host_type_table table, host_device *device) {
     const host_older_type_table older = {table.get_name,     table.alloc_buffer,   table.get_alignment,
                                          table.get_max_size, table.get_alloc_size, table.is_host};
-    *type = (host_buffer_type){0};
+    *type = (host_buffer_type){};
     memcpy(type, abi.type_table_bytes == sizeof older ? (const void *)&older : (const void *)&table,
            abi.type_table_bytes);
     type->rest[abi.type_table_bytes / sizeof(void *) - 1] = device;
@@ -108,7 +108,7 @@ void abi_make_buffer_type(host_buffer_type *type, host_type_table table, host_de
 host_buffer *abi_make_buffer(host_buffer_type *type, host_buffer_table table, void *context, size_t size) {
     void *make = tq_ggml_symbol("ggml_backend_buffer_init");
     if (!make) {
-        return NULL;
+        return nullptr;
     }
     if (abi.buffer_table_bytes == sizeof table) {
         return ((host_buffer * (*)(host_buffer_type *, host_buffer_table, void *, size_t)) make)(type, table, context,

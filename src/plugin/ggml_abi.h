@@ -3,7 +3,6 @@
 // ggml_abi.c knows which of them a host has.
 #pragma once
 
-#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 

@@ -85,11 +85,11 @@ static void stock_attends(void *context, const tq_unpacked *part) {
 }
 
 static void run_layer_directly(proxy_backend *self, layer_work work, const shadow writes[2], int mask) {
-    packed_layer *layer = NULL;
+    packed_layer *layer = nullptr;
     const tq_attention_host host = {stock_accepts, stock_attends, &(stock_host){self, &work}};
     tq_direct_step step = {.host = &host, .observes = work.attention && work.is_last_reader};
     for (tq_side side = TQ_KEYS; side <= TQ_VALUES; side++) {
-        const host_tensor *rows = work.writes[side] ? work.writes[side]->src[0] : NULL;
+        const host_tensor *rows = work.writes[side] ? work.writes[side]->src[0] : nullptr;
         if (!rows || !has_memory(self, arena_fit(&self->cell_numbers, (size_t)rows->ne[1] * sizeof *step.cells))) {
             continue;
         }
@@ -122,8 +122,11 @@ static void run_layer_directly(proxy_backend *self, layer_work work, const shado
 
 static void run_layer_staged(proxy_backend *self, layer_work work, const shadow writes[2], shadow *attention,
                              int mask) {
-    if (work.attention && !has_memory(self, (attention->node.data = result_place(&self->transfers, work.attention)))) {
-        return;
+    if (work.attention) {
+        attention->node.data = result_place(&self->transfers, work.attention);
+        if (!has_memory(self, attention->node.data)) {
+            return;
+        }
     }
     for (tq_side side = TQ_KEYS; side <= TQ_VALUES; side++) {
         if (work.writes[side]) {
@@ -141,7 +144,7 @@ static void run_layer_staged(proxy_backend *self, layer_work work, const shadow 
 
 void hand_off_layer(proxy_backend *self, layer_work work) {
     const bool is_staged = self->way == ROUTE_STAGED;
-    const held_cells *cells[2] = {0};
+    const held_cells *cells[2] = {};
     shadow writes[2];
     shadow attention;
     bool is_new_mask = false;
@@ -152,7 +155,7 @@ void hand_off_layer(proxy_backend *self, layer_work work) {
             cells[side] = read_cells(self, work.writes[side]);
         }
         if (work.writes[side] && is_staged) {
-            read_source(self, &writes[side], 0, NULL);
+            read_source(self, &writes[side], 0, nullptr);
         }
     }
     if (work.attention) {
@@ -164,8 +167,8 @@ void hand_off_layer(proxy_backend *self, layer_work work) {
         read_source(self, &attention, ATTEND_ROWS, &self->mask_areas[mask][1]);
     }
     if (work.attention && is_staged) {
-        read_source(self, &attention, ATTEND_Q, NULL);
-        read_source(self, &attention, ATTEND_SINKS, NULL);
+        read_source(self, &attention, ATTEND_Q, nullptr);
+        read_source(self, &attention, ATTEND_SINKS, nullptr);
     }
     const bool waits = is_staged || is_new_mask || self->transfers.count > 0;
     if (waits && !has_memory(self, finish_reads(&self->transfers))) {
@@ -192,12 +195,12 @@ void hand_off_shift(proxy_backend *self, const host_tensor *last) {
     match_shift(last, &match);
     shadow rope = {.node = *match.rope};
     host_tensor gains;
-    read_source(self, &rope, 1, NULL);
-    read_source(self, &rope, 2, NULL);
+    read_source(self, &rope, 1, nullptr);
+    read_source(self, &rope, 2, nullptr);
     match.rope = &rope.node;
     if (match.gains) {
         gains = *match.gains;
-        read_later(&self->transfers, match.gains, NULL, &gains.data);
+        read_later(&self->transfers, match.gains, nullptr, &gains.data);
         match.gains = &gains;
     }
     if (has_memory(self, finish_reads(&self->transfers))) {
@@ -215,14 +218,18 @@ void hand_off_weights(proxy_backend *self, host_tensor *node) {
         return;
     }
     shadow copy = {.node = *node};
-    read_source(self, &copy, 1, NULL);
-    read_source(self, &copy, 2, NULL);
-    if (!has_memory(self, finish_reads(&self->transfers) && (copy.node.data = result_place(&self->transfers, node)))) {
+    read_source(self, &copy, 1, nullptr);
+    read_source(self, &copy, 2, nullptr);
+    if (!has_memory(self, finish_reads(&self->transfers))) {
+        return;
+    }
+    copy.node.data = result_place(&self->transfers, node);
+    if (!has_memory(self, copy.node.data)) {
         return;
     }
     if (weights) {
         const tq_weights_job job = gpu_job_of(&copy.node);
-        note_status(&self->list.context, tq_gpu_weights_run(weights, &job, (tq_handover){0}));
+        note_status(&self->list.context, tq_gpu_weights_run(weights, &job, (tq_handover){}));
     } else {
         add_weights(&self->list, &copy.node);
         step_list_run(&self->list);

@@ -29,11 +29,11 @@ void give_up(const char *format, ...) {
     say_line(format, arguments);
     va_end(arguments);
     // Other threads are still at work, so the program's destructors must not run.
-    fflush(NULL);
+    fflush(nullptr);
     _Exit(EXIT_FAILURE);
 }
 
-// Returns the name of one that is missing, or NULL.
+// Returns the name of one that is missing, or nullptr.
 static const char *find_operations(void) {
     const struct {
         const char *name;
@@ -78,7 +78,7 @@ static const char *find_operations(void) {
             return wanted[i].name;
         }
     }
-    return NULL;
+    return nullptr;
 }
 
 abi_verdict host_bind(void) {
@@ -102,8 +102,8 @@ static void *cpu_function(const char *name) {
 }
 
 bool cpu_team_start(cpu_team *team) {
-    *team = (cpu_team){.backend = ggml.backend_dev_init(ggml.backend_dev_by_type(HOST_DEVICE_CPU), NULL)};
-    return team->backend != NULL;
+    *team = (cpu_team){.backend = ggml.backend_dev_init(ggml.backend_dev_by_type(HOST_DEVICE_CPU), nullptr)};
+    return team->backend != nullptr;
 }
 
 static void replace_pool(cpu_team *team, void *pool) {
@@ -116,7 +116,7 @@ static void replace_pool(cpu_team *team, void *pool) {
 
 void cpu_team_stop(cpu_team *team) {
     if (team->backend) {
-        replace_pool(team, NULL);
+        replace_pool(team, nullptr);
         ggml.backend_free(team->backend);
     }
 }
@@ -150,7 +150,7 @@ host_tensor custom_node(host_custom_function *function, void *data) {
 void run_on_threads(int threads, host_custom_function *function, void *data) {
     cpu_team team;
     if (threads < 2 || !cpu_team_start(&team)) {
-        function(NULL, 0, 1, data);
+        function(nullptr, 0, 1, data);
         return;
     }
     host_tensor node = custom_node(function, data);

@@ -21,7 +21,7 @@ TQ_PRINTF(1, 2) void say(const char *format, ...);
 
 // The same, and then ends the process. It is for a cache that is lost, or cannot be made: llama.cpp would go on
 // without it, and answer wrongly or fail every request while it reports good health.
-TQ_PRINTF(1, 2) _Noreturn void give_up(const char *format, ...);
+[[noreturn]] TQ_PRINTF(1, 2) void give_up(const char *format, ...);
 
 static inline bool is_view_op(const host_tensor *node) {
     return node->op == host_ops.none || node->op == host_ops.view || node->op == host_ops.reshape ||
@@ -37,9 +37,9 @@ static inline host_tensor *root_of(const host_tensor *tensor) {
     return tensor && tensor->view_src ? tensor->view_src : (host_tensor *)tensor;
 }
 
-// NULL for no tensor, and for one that has no buffer yet.
+// nullptr for no tensor, and for one that has no buffer yet.
 static inline host_buffer_type *type_of(const host_tensor *tensor) {
-    return tensor && root_of(tensor)->buffer ? fields_of(root_of(tensor)->buffer)->buft : NULL;
+    return tensor && root_of(tensor)->buffer ? fields_of(root_of(tensor)->buffer)->buft : nullptr;
 }
 
 // A stock CPU backend with a pool of threads. llama.cpp gives its own pool to no other backend.

@@ -100,7 +100,7 @@ void layer_pack(cache_tensor *keys, cache_tensor *values, tq_config shape, int m
     if (made.cache && (keys->touched || (values && values->touched))) {
         status = take_plain_rows(&made);
     }
-    packed_layer *layer = status == TQ_OK ? malloc(sizeof *layer) : NULL;
+    packed_layer *layer = status == TQ_OK ? malloc(sizeof *layer) : nullptr;
     if (!layer) {
         give_up_on_layer(keys, "pack", status == TQ_OK ? TQ_ERROR_MEMORY : status);
     }
@@ -118,7 +118,7 @@ void layer_destroy(packed_layer *layer) {
         return;
     }
     for (tq_side side = TQ_KEYS; side <= TQ_VALUES && layer->sides[side]; side++) {
-        layer->sides[side]->layer = NULL;
+        layer->sides[side]->layer = nullptr;
     }
     tq_cache_destroy(layer->cache);
     free(layer);
@@ -157,7 +157,7 @@ static void report_plain(const cache_buffer *buffer) {
         total++;
     }
     for (const cache_tensor *entry = buffer->tensors; entry; entry = entry->next) {
-        const cache_tensor *first = NULL;
+        const cache_tensor *first = nullptr;
         int count = 0;
         size_t bytes = 0;
         for (const cache_tensor *other = buffer->tensors; !entry->layer && other; other = other->next) {
@@ -186,7 +186,7 @@ void report_crowding(const packed_layer *layer) {
 }
 
 void report_buffer(cache_buffer *buffer) {
-    const packed_layer *example = NULL;
+    const packed_layer *example = nullptr;
     bool undecided = false;
     double bytes = 0;
     double values = 0;

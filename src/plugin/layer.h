@@ -3,7 +3,7 @@
 
 #include "plugin/buffer.h"
 
-// Packs two plain tensors, with the rows that they hold. `values` is NULL under MLA. A shape that the library lacks
+// Packs two plain tensors, with the rows that they hold. `values` is nullptr under MLA. A shape that the library lacks
 // leaves them plain. `shape` needs no types or cells. A cache that cannot be made ends the process.
 void layer_pack(cache_tensor *keys, cache_tensor *values, tq_config shape, int model_layers);
 
@@ -11,14 +11,14 @@ void layer_pack(cache_tensor *keys, cache_tensor *values, tq_config shape, int m
 TQ_PRINTF(2, 3) void layer_keep_plain(cache_tensor *entry, const char *reason, ...);
 
 // Ends the process with the cause of the GPU's failure.
-_Noreturn void give_up_on_gpu(proxy *owner);
+[[noreturn]] void give_up_on_gpu(proxy *owner);
 
 // Ends the process, since some `work` on the tensor failed and its rows are lost.
-_Noreturn void give_up_on_layer(const cache_tensor *entry, const char *work, tq_status status);
+[[noreturn]] void give_up_on_layer(const cache_tensor *entry, const char *work, tq_status status);
 
 void layer_clear(packed_layer *layer);
 
-// Ignores NULL.
+// Ignores nullptr.
 void layer_destroy(packed_layer *layer);
 
 // Prints the report line once the buffer's tensors have been decided, and again if that changes.

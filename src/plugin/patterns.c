@@ -11,9 +11,9 @@ static bool is_vector_of(const host_tensor *tensor, int type, int64_t length) {
 }
 
 cache_tensor *match_write(const host_tensor *node) {
-    cache_tensor *entry = node->op == host_ops.set_rows ? cache_tensor_of(node) : NULL;
+    cache_tensor *entry = node->op == host_ops.set_rows ? cache_tensor_of(node) : nullptr;
     if (!entry) {
-        return NULL;
+        return nullptr;
     }
     const host_tensor *rows = node->src[0];
     const bool whole_rows = node->view_offs == 0 && node->ne[0] == entry->tensor.ne[0] &&
@@ -21,7 +21,7 @@ cache_tensor *match_write(const host_tensor *node) {
     const bool plain_source = (rows->type == HOST_F32 || rows->type == HOST_F16) && !cache_tensor_of(rows);
     const bool listed =
         is_vector_of(node->src[1], HOST_I64, rows->ne[1]) || is_vector_of(node->src[1], HOST_I32, rows->ne[1]);
-    return whole_rows && plain_source && listed ? entry : NULL;
+    return whole_rows && plain_source && listed ? entry : nullptr;
 }
 
 static tq_rope geometry_of(const host_tensor *rope, int offset) {
@@ -31,7 +31,7 @@ static tq_rope geometry_of(const host_tensor *rope, int offset) {
 
 static tq_rope find_rope(const host_tensor *node, int offset, int depth) { // NOLINT(misc-no-recursion): depth bounds it
     if (!node || depth == 0) {
-        return (tq_rope){0};
+        return (tq_rope){};
     }
     if (node->op == host_ops.rope) {
         return geometry_of(node, offset);
@@ -42,7 +42,7 @@ static tq_rope find_rope(const host_tensor *node, int offset, int depth) { // NO
     }
     const bool keeps_channels = is_view_op(node) || node->op == host_ops.cont || node->op == host_ops.cpy ||
                                 node->op == host_ops.mul || node->op == host_ops.rms_norm || node->op == host_ops.scale;
-    return find_rope(keeps_channels ? node->src[0] : NULL, offset, depth - 1);
+    return find_rope(keeps_channels ? node->src[0] : nullptr, offset, depth - 1);
 }
 
 tq_rope rope_of_write(const host_tensor *node) {
@@ -91,7 +91,7 @@ bool match_attention(const host_tensor *node, attention_match *match) {
     const bool shared = cache_tensor_of(keys) == cache_tensor_of(values);
     *match = (attention_match){
         .keys = cache_tensor_of(keys),
-        .values = shared ? NULL : cache_tensor_of(values),
+        .values = shared ? nullptr : cache_tensor_of(values),
         .shape = {.heads = (int)keys->ne[2],
                   .key_size = (int)keys->ne[0],
                   .value_size = (int)values->ne[0],
@@ -111,10 +111,10 @@ tq_mask_source mask_source_of(const host_tensor *node) {
         .slices = (int)node->src[ATTEND_Q]->ne[3],
         .tokens = (int)node->src[ATTEND_Q]->ne[1],
         .columns = (int)(rows ? rows->ne[0] : keys->ne[1]),
-        .values = mask ? mask->data : NULL,
+        .values = mask ? mask->data : nullptr,
         .token_stride = mask ? mask->nb[1] / sizeof(tq_half) : 0,
         .slice_stride = mask && mask->ne[3] > 1 ? mask->nb[3] / sizeof(tq_half) : 0,
-        .cells = rows ? rows->data : NULL,
+        .cells = rows ? rows->data : nullptr,
         .first_cell = (int32_t)(keys->view_offs / row),
         .slice_cells = keys->ne[3] > 1 ? (int32_t)(keys->nb[3] / row) : 0,
     };
@@ -133,13 +133,13 @@ tq_attention attention_of(const host_tensor *node) {
         .scale = parameters[ATTEND_SCALE],
         .softcap = parameters[ATTEND_SOFTCAP],
         .alibi_bias = parameters[ATTEND_ALIBI],
-        .sinks = node->src[ATTEND_SINKS] ? node->src[ATTEND_SINKS]->data : NULL,
+        .sinks = node->src[ATTEND_SINKS] ? node->src[ATTEND_SINKS]->data : nullptr,
         .output = node->data,
     };
 }
 
 static const host_tensor *source_if(const host_tensor *node, int op) {
-    return node && node->op == op ? node->src[0] : NULL;
+    return node && node->op == op ? node->src[0] : nullptr;
 }
 
 // Either RoPE in place, or, where a norm follows RoPE in the model: to f32, divide, RoPE, multiply, and back.
@@ -172,7 +172,7 @@ int count_model_layers(const host_graph *graph) {
     long layers = 0;
     for (int i = 0; i < graph->n_nodes; i++) {
         const char *dash = strrchr(graph->nodes[i]->name, '-');
-        const long number = dash && strchr("0123456789", dash[1]) ? strtol(dash + 1, NULL, 10) : -1;
+        const long number = dash && strchr("0123456789", dash[1]) ? strtol(dash + 1, nullptr, 10) : -1;
         layers = number >= layers && number < INT16_MAX ? number + 1 : layers;
     }
     return (int)layers;

@@ -3,7 +3,7 @@
 
 #include "plugin/buffer.h"
 
-// SET_ROWS of whole rows. Returns the tensor written, or NULL.
+// SET_ROWS of whole rows. Returns the tensor written, or nullptr.
 cache_tensor *match_write(const host_tensor *node);
 
 // The RoPE that produced the rows of such a node; its size is 0 if there was none.
@@ -11,7 +11,7 @@ tq_rope rope_of_write(const host_tensor *node);
 
 typedef struct {
     cache_tensor *keys;
-    cache_tensor *values; // NULL under MLA
+    cache_tensor *values; // nullptr under MLA
     tq_config shape;
 } attention_match;
 
@@ -25,7 +25,7 @@ tq_attention attention_of(const host_tensor *node);
 typedef struct {
     cache_tensor *keys;
     const host_tensor *rope;  // the node that turns them
-    const host_tensor *gains; // the weights of a norm after RoPE, or NULL
+    const host_tensor *gains; // the weights of a norm after RoPE, or nullptr
     const host_tensor *first; // the node that reads the keys; the nodes from it to the matched one are the shift
     tq_rope geometry;
 } shift_match;

@@ -17,7 +17,7 @@ static host_device *accelerator;
 
 // We outrank BLAS and the GPUs in the scheduler, so we have to step back for them.
 bool others_take(const proxy *self, const host_tensor *node) {
-    const host_tensor *weight = NULL;
+    const host_tensor *weight = nullptr;
     for (int i = HOST_SOURCES - 1; i >= 0 && (accelerator || self->beside_gpus); i--) {
         const host_buffer_type *type = type_of(node->src[i]);
         if (is_our_type(type)) {
@@ -35,18 +35,15 @@ bool others_take(const proxy *self, const host_tensor *node) {
     return taken;
 }
 
-static const char *registry_name(host_registry *registry) {
-    (void)registry;
+static const char *registry_name(host_registry *) {
     return "TurboQuant";
 }
 
-static size_t device_count(host_registry *registry) {
-    (void)registry;
+static size_t device_count(host_registry *) {
     return proxy_count;
 }
 
-static host_device *device_at(host_registry *registry, size_t index) {
-    (void)registry;
+static host_device *device_at(host_registry *, size_t index) {
     return &proxies[index].device;
 }
 
@@ -66,38 +63,37 @@ static bool is_used_by_default(size_t index) {
     return used;
 }
 
-// For programs that load the plug-in themselves: a pair's devices for a whole model, in a list that ends with NULL.
+// For programs that load the plug-in themselves: a pair's devices for a whole model, in a list that ends with nullptr.
 static void list_devices(const char *pair, bool on_gpus, host_device *list[MOST_GPUS + 1]) {
     size_t first = 0;
     while (first < proxy_count && strcmp(proxies[first].name, pair) != 0) {
         first++;
     }
-    list[0] = first < proxy_count ? &proxies[first].device : NULL;
-    list[1] = NULL;
+    list[0] = first < proxy_count ? &proxies[first].device : nullptr;
+    list[1] = nullptr;
     for (size_t i = 0; first < proxy_count && on_gpus && i < gpu_count; i++) {
         if (is_used_by_default(i)) {
             *list++ = &proxies[first + 1 + i].device;
-            *list = NULL;
+            *list = nullptr;
         }
     }
 }
 
 static host_buffer_type **extra_types(host_device *device) {
     proxy *self = device->context;
-    self->extra_types[0] = modes.tq_weights && engine_of(self)->gpu ? &self->weight_type : NULL;
+    self->extra_types[0] = modes.tq_weights && engine_of(self)->gpu ? &self->weight_type : nullptr;
     return self->extra_types;
 }
 
-static void *find_function(host_registry *registry, const char *name) {
-    (void)registry;
+static void *find_function(host_registry *, const char *name) {
     return strcmp(name, "ggml_backend_set_n_threads") == 0         ? (void *)backend_set_threads
            : strcmp(name, "ggml_backend_set_abort_callback") == 0  ? (void *)backend_set_abort
            : strcmp(name, "ggml_backend_dev_get_extra_bufts") == 0 ? (void *)extra_types
            : strcmp(name, "turboquant_list_devices") == 0          ? (void *)list_devices
-                                                                   : NULL;
+                                                                   : nullptr;
 }
 
-static host_registry registry = {0, registry_name, device_count, device_at, find_function, NULL};
+static host_registry registry = {0, registry_name, device_count, device_at, find_function, nullptr};
 
 // Remote devices keep their caches in their own servers.
 static void find_stock_devices(void) {
@@ -117,7 +113,7 @@ static bool add_proxies(void) {
     type_pair pairs[MOST_DEVICES];
     const char *list = getenv(DEVICES_VARIABLE);
     const int count = parse_pair_list(list ? list : "turbo4-turbo4", pairs);
-    proxies = count > 0 ? calloc((size_t)count * (2 + gpu_count), sizeof *proxies) : NULL;
+    proxies = count > 0 ? calloc((size_t)count * (2 + gpu_count), sizeof *proxies) : nullptr;
     if (!proxies) {
         say(DEVICES_VARIABLE " is not a list such as turbo3-turbo3,q8_0-turbo4");
         return false;
@@ -171,11 +167,12 @@ static bool may_serve(abi_verdict verdict) {
 }
 
 // llama.cpp may load its backends more than once.
+// NOLINTNEXTLINE(misc-use-internal-linkage): llama.cpp finds it by name
 TQ_EXPORT host_registry *ggml_backend_init(void) {
     if (proxy_count > 0) {
         return &registry;
     }
-    host_registry *(*load)(const char *path) = NULL;
+    host_registry *(*load)(const char *path) = nullptr;
     *(void **)&load = tq_ggml_symbol("ggml_backend_load");
     if (load && is_set(DISPLACED_BACKEND_VARIABLE)) {
         load(getenv(DISPLACED_BACKEND_VARIABLE));
@@ -185,11 +182,11 @@ TQ_EXPORT host_registry *ggml_backend_init(void) {
     const abi_verdict verdict = host_bind();
     registry.api_version = abi.api_version;
     if (verdict == ABI_REFUSED || !may_serve(verdict)) {
-        return NULL;
+        return nullptr;
     }
     find_stock_devices();
     if (!add_proxies()) {
-        return NULL;
+        return nullptr;
     }
     if (is_set(PROBE_VARIABLE)) {
         print_devices();

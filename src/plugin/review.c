@@ -105,11 +105,11 @@ bool review_graph(const host_graph *graph, graph_review *review) {
     bool can_run = true;
     cache_buffer *buffers[MOST_BUFFERS];
     int buffer_count = 0;
-    *review = (graph_review){0};
+    *review = (graph_review){};
     for (int i = 0; i < graph->n_nodes && can_run; i++) {
         const host_tensor *node = graph->nodes[i];
         const bool attends = node->op == host_ops.flash_attention;
-        cache_tensor *entry = is_computed(node) ? cache_tensor_of(attends ? node->src[ATTEND_K] : node) : NULL;
+        cache_tensor *entry = is_computed(node) ? cache_tensor_of(attends ? node->src[ATTEND_K] : node) : nullptr;
         if (!entry) {
             continue;
         }
@@ -139,7 +139,7 @@ bool review_graph(const host_graph *graph, graph_review *review) {
 bool review_weights(const host_graph *graph, graph_review *review) {
     for (int i = 0; i < graph->n_nodes; i++) {
         const host_tensor *node = graph->nodes[i];
-        const host_tensor *weights = is_computed(node) ? tq_weights_of(node) : NULL;
+        const host_tensor *weights = is_computed(node) ? tq_weights_of(node) : nullptr;
         if (weights && !match_weights(node)) {
             say("this model uses %s in a form of %s that TQ weights lack; `turboquant convert` makes a file that runs",
                 weights->name, ggml.op_name(node->op));

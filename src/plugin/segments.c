@@ -48,14 +48,14 @@ static void run_waiting(cutter *cuts) {
         if (goes_on(cuts)) {
             hand_off_layer(cuts->owner, cuts->waiting);
         }
-        cuts->waiting = (layer_work){0};
+        cuts->waiting = (layer_work){};
     }
 }
 
 // The allocator takes a write's sources for dead, and may have given their memory to a later node.
 static bool overwrites_waiting_rows(const cutter *cuts, const host_tensor *node) {
     for (int i = 0; i < 4; i++) {
-        const host_tensor *source = cuts->waiting.writes[i / 2] ? cuts->waiting.writes[i / 2]->src[i % 2] : NULL;
+        const host_tensor *source = cuts->waiting.writes[i / 2] ? cuts->waiting.writes[i / 2]->src[i % 2] : nullptr;
         if (source && root_of(source)->buffer == root_of(node)->buffer) {
             const size_t bytes =
                 node->view_src ? ggml.nbytes(node) : ggml.backend_buft_get_alloc_size(type_of(node), node);
@@ -89,7 +89,7 @@ static int take_node(cutter *cuts, int index) {
         cuts->waiting.writes[side] = node;
         return index;
     }
-    const packed_layer *read = kind == NODE_ATTENTION ? layer_of(node->src[ATTEND_K]) : NULL;
+    const packed_layer *read = kind == NODE_ATTENTION ? layer_of(node->src[ATTEND_K]) : nullptr;
     if (!read || read != waiting_layer(cuts)) {
         run_waiting(cuts);
     }

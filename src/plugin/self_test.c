@@ -33,8 +33,8 @@ static void fill(host_tensor *rows, host_tensor *cells, host_tensor *mask) {
 }
 
 static bool run_on(host_device *device, outcome *found) {
-    void *contexts[2] = {ggml.init((host_context_params){CONTEXT_BYTES, NULL, true}),
-                         ggml.init((host_context_params){CONTEXT_BYTES, NULL, true})};
+    void *contexts[2] = {ggml.init((host_context_params){CONTEXT_BYTES, nullptr, true}),
+                         ggml.init((host_context_params){CONTEXT_BYTES, nullptr, true})};
     void *work = contexts[1];
     host_tensor *sides[2] = {named(ggml.new_tensor_4d(contexts[0], HOST_F16, SIZE, CELLS, 1, 1), "cache_k_l0"),
                              named(ggml.new_tensor_4d(contexts[0], HOST_F16, SIZE, CELLS, 1, 1), "cache_v_l0")};
@@ -50,7 +50,7 @@ static bool run_on(host_device *device, outcome *found) {
     host_tensor *output = ggml.flash_attn_ext(work, queries, sides[0], sides[1], mask, 0.3F, 0, 0);
     ggml.build_forward_expand(graph, output);
     host_buffer *memory = ggml.backend_alloc_ctx_tensors_from_buft(work, ggml.backend_dev_buffer_type(device));
-    host_backend *backend = ggml.backend_dev_init(device, NULL);
+    host_backend *backend = ggml.backend_dev_init(device, nullptr);
     bool ran = cache && memory && backend;
     if (ran) {
         ggml.backend_buffer_clear(cache, 0);
@@ -75,8 +75,8 @@ static bool run_on(host_device *device, outcome *found) {
 
 bool self_test_passes(host_registry *registry) {
     static proxy ours;
-    outcome found = {0};
-    outcome expected = {0};
+    outcome found = {};
+    outcome expected = {};
     host_device *cpu = ggml.backend_dev_by_type(HOST_DEVICE_CPU);
     proxy_start(&ours, registry, (type_pair){TQ_Q8_0, TQ_Q8_0}, cpu, true);
     bool agrees = run_on(cpu, &expected) && run_on(&ours.device, &found) && found.packed;

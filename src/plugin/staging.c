@@ -13,7 +13,7 @@ typedef struct {
 
 void staging_area_free(staging_area *area) {
     ggml.backend_buffer_free(area->buffer);
-    *area = (staging_area){0};
+    *area = (staging_area){};
 }
 
 static bool fit(const staging *self, staging_area *area, size_t bytes) {
@@ -22,7 +22,7 @@ static bool fit(const staging *self, staging_area *area, size_t bytes) {
         staging_area_free(area);
         area->buffer =
             ggml.backend_buft_alloc_buffer(pinned ? pinned : ggml.backend_cpu_buffer_type(), bytes + bytes / 4);
-        area->data = area->buffer ? ggml.backend_buffer_get_base(area->buffer) : NULL;
+        area->data = area->buffer ? ggml.backend_buffer_get_base(area->buffer) : nullptr;
         area->bytes = area->buffer ? bytes + bytes / 4 : 0;
     }
     return bytes <= area->bytes;
@@ -101,7 +101,7 @@ bool finish_reads(staging *self) {
 }
 
 void *result_place(staging *self, const host_tensor *node) {
-    return is_readable(node) ? node->data : fit(self, &self->result, ggml.nbytes(node)) ? self->result.data : NULL;
+    return is_readable(node) ? node->data : fit(self, &self->result, ggml.nbytes(node)) ? self->result.data : nullptr;
 }
 
 void send_result(staging *self, host_tensor *node) {

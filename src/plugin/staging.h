@@ -32,13 +32,13 @@ typedef struct {
     traffic moved;
 } staging;
 
-// Asks for a tensor, whose place in ordinary memory *data gets when the reads are finished. `area` may be NULL.
+// Asks for a tensor, whose place in ordinary memory *data gets when the reads are finished. `area` may be nullptr.
 void read_later(staging *self, const host_tensor *tensor, staging_area *area, void **data);
 
 // Copies what was asked for, and waits once for the backend. Returns false if there is no memory.
 bool finish_reads(staging *self);
 
-// Where to put a node's result, between finishing the reads and sending it. NULL if there is no memory.
+// Where to put a node's result, between finishing the reads and sending it. nullptr if there is no memory.
 void *result_place(staging *self, const host_tensor *node);
 void send_result(staging *self, host_tensor *node);
 

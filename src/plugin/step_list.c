@@ -47,14 +47,14 @@ static void empty(step_list *list) {
     list->graph.n_nodes = 0;
     list->next_step = list->steps.items;
     list->next_probe = list->probes.items;
-    list->prepared = NULL;
+    list->prepared = nullptr;
 }
 
 bool step_list_begin(step_list *list, const host_graph *graph, graph_review review) {
     step_context *context = &list->context;
     if (context->workspace_threads < list->team.threads) {
         tq_workspace_destroy(context->workspace);
-        context->workspace = NULL;
+        context->workspace = nullptr;
         const tq_status status = tq_workspace_create(list->team.threads, &context->workspace);
         context->workspace_threads = status == TQ_OK ? list->team.threads : 0;
     }
@@ -68,7 +68,7 @@ bool step_list_begin(step_list *list, const host_graph *graph, graph_review revi
     list->graph = *graph;
     list->graph.nodes = list->nodes.items;
     list->graph.uid = 0;
-    list->unsealed = NULL;
+    list->unsealed = nullptr;
     empty(list);
     return fits;
 }
@@ -93,8 +93,8 @@ static step *add_step(step_list *list, host_custom_function *run, packed_layer *
 
 void add_seal(step_list *list) {
     if (list->unsealed) {
-        add_step(list, run_seal, NULL, NULL)->unsealed = list->unsealed;
-        list->unsealed = NULL;
+        add_step(list, run_seal, nullptr, nullptr)->unsealed = list->unsealed;
+        list->unsealed = nullptr;
     }
 }
 
@@ -107,7 +107,7 @@ void add_write(step_list *list, const host_tensor *node) {
     step *claim = add_step(list, threaded ? run_claim : run_claim_and_write, entry->layer, node);
     claim->side = entry->side;
     claim->unsealed = list->unsealed;
-    list->unsealed = NULL;
+    list->unsealed = nullptr;
     if (threaded) {
         add_step(list, run_write, entry->layer, node)->side = entry->side;
     }
@@ -137,8 +137,8 @@ int find_mask(step_list *list, const host_tensor *node, bool *is_new) {
 }
 
 void add_mask(step_list *list, int mask, const host_tensor *node) {
-    add_step(list, run_mask_begin, NULL, node)->mask = list->masks[mask].mask;
-    add_step(list, run_mask_load, NULL, node)->mask = list->masks[mask].mask;
+    add_step(list, run_mask_begin, nullptr, node)->mask = list->masks[mask].mask;
+    add_step(list, run_mask_load, nullptr, node)->mask = list->masks[mask].mask;
 }
 
 // Layers that share a cache all see this batch in the window, since it is sealed after the last of them.
@@ -148,7 +148,7 @@ void add_attention(step_list *list, const host_tensor *node, int mask, bool is_l
     step *attend = add_step(list, run_attend, layer, node);
     attend->mask = list->masks[mask].mask;
     atomic_init(&attend->workers_done, 0);
-    list->unsealed = is_last_reader ? layer : NULL;
+    list->unsealed = is_last_reader ? layer : nullptr;
 }
 
 void add_shift(step_list *list, shift_match match) {
@@ -156,7 +156,7 @@ void add_shift(step_list *list, shift_match match) {
     rope_probe *probe = list->next_probe++;
     rope_probe_prepare(probe, match.rope);
     add_node(list, &probe->node);
-    step *shift = add_step(list, run_shift, match.keys->layer, NULL);
+    step *shift = add_step(list, run_shift, match.keys->layer, nullptr);
     shift->shift = match;
     shift->probe = probe;
 }
@@ -164,12 +164,12 @@ void add_shift(step_list *list, shift_match match) {
 void add_weights(step_list *list, const host_tensor *node) {
     release_spare_pages(node);
     if (node->op == host_ops.get_rows) {
-        add_step(list, run_look_up, NULL, node);
+        add_step(list, run_look_up, nullptr, node);
         return;
     }
     if (!shares_inputs(node, list->prepared)) {
-        add_step(list, run_prepare_inputs, NULL, node);
+        add_step(list, run_prepare_inputs, nullptr, node);
         list->prepared = node;
     }
-    atomic_init(&add_step(list, run_product, NULL, node)->next_chunk, 0);
+    atomic_init(&add_step(list, run_product, nullptr, node)->next_chunk, 0);
 }

@@ -28,7 +28,7 @@ int32_t cell_of_row(const host_tensor *write, int64_t row) {
 bool begin_write(step_context *context, packed_layer *layer, tq_side side) {
     if (layer->written[side]) {
         // No attention followed the batch before, as when a drafter is only fed.
-        note_status(context, tq_cache_observe(layer->cache, NULL));
+        note_status(context, tq_cache_observe(layer->cache, nullptr));
         note_status(context, tq_cache_seal(layer->cache, (tq_worker){context->workspace, 0, 1}));
         layer->written[TQ_KEYS] = layer->written[TQ_VALUES] = false;
     }
@@ -36,8 +36,7 @@ bool begin_write(step_context *context, packed_layer *layer, tq_side side) {
     return !layer->written[!side];
 }
 
-void run_claim(host_tensor *node, int index, int count, void *data) {
-    (void)node, (void)count;
+void run_claim(host_tensor *, int index, int, void *data) {
     const step *self = data;
     const int64_t rows =
         index == 0 && begin_write(self->context, self->layer, self->side) ? self->original->src[0]->ne[1] : 0;
@@ -51,11 +50,10 @@ void run_claim(host_tensor *node, int index, int count, void *data) {
     }
 }
 
-void run_write(host_tensor *node, int index, int count, void *data) {
-    (void)node;
+void run_write(host_tensor *, int index, int count, void *data) {
     const step *self = data;
     const host_tensor *rows = self->original->src[0];
-    float *widened = rows->type == HOST_F16 ? malloc((size_t)rows->ne[0] * sizeof *widened) : NULL;
+    float *widened = rows->type == HOST_F16 ? malloc((size_t)rows->ne[0] * sizeof *widened) : nullptr;
     if (rows->type == HOST_F16 && !widened) {
         note_status(self->context, TQ_ERROR_MEMORY);
         return;
@@ -82,8 +80,7 @@ void run_claim_and_write(host_tensor *node, int index, int count, void *data) {
     }
 }
 
-void run_mask_begin(host_tensor *node, int index, int count, void *data) {
-    (void)node, (void)count;
+void run_mask_begin(host_tensor *, int index, int, void *data) {
     const step *self = data;
     if (index == 0) {
         const tq_mask_source source = mask_source_of(self->original);
@@ -91,14 +88,12 @@ void run_mask_begin(host_tensor *node, int index, int count, void *data) {
     }
 }
 
-void run_mask_load(host_tensor *node, int index, int count, void *data) {
-    (void)node;
+void run_mask_load(host_tensor *, int index, int count, void *data) {
     const step *self = data;
     tq_mask_load(self->mask, worker_of(self, index, count));
 }
 
-void run_attend(host_tensor *node, int index, int count, void *data) {
-    (void)node;
+void run_attend(host_tensor *, int index, int count, void *data) {
     step *self = data;
     tq_attention attention = attention_of(self->original);
     attention.mask = self->mask;
@@ -116,8 +111,7 @@ void run_attend(host_tensor *node, int index, int count, void *data) {
     }
 }
 
-void run_seal(host_tensor *node, int index, int count, void *data) {
-    (void)node;
+void run_seal(host_tensor *, int index, int count, void *data) {
     const step *self = data;
     note_status(self->context, tq_cache_seal(self->unsealed->cache, worker_of(self, index, count)));
 }
@@ -146,8 +140,7 @@ void rope_probe_prepare(rope_probe *probe, const host_tensor *rope) {
     probe->node.src[2] = rope->src[2];
 }
 
-void run_shift(host_tensor *node, int index, int count, void *data) {
-    (void)node, (void)count;
+void run_shift(host_tensor *, int index, int, void *data) {
     const step *self = data;
     const shift_match *shift = &self->shift;
     if (index != 0) {
@@ -159,6 +152,6 @@ void run_shift(host_tensor *node, int index, int count, void *data) {
         const float *first = self->probe->pairs + (pairs_halves(shift->rope) ? pair : 2 * pair);
         frequencies[pair] = atan2f(first[pairs_halves(shift->rope) ? pairs : 1], first[0]);
     }
-    const tq_positions positions = {shift->geometry, frequencies, shift->gains ? shift->gains->data : NULL};
+    const tq_positions positions = {shift->geometry, frequencies, shift->gains ? shift->gains->data : nullptr};
     note_status(self->context, tq_cache_shift(self->layer->cache, shift->rope->src[1]->data, &positions));
 }

@@ -27,7 +27,7 @@ typedef struct {
     step_context *context;
     packed_layer *layer;
     const host_tensor *original;
-    packed_layer *unsealed; // for the step to seal, or NULL
+    packed_layer *unsealed; // for the step to seal, or nullptr
     union {
         tq_side side;
         atomic_int next_chunk;

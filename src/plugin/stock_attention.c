@@ -9,11 +9,11 @@ static void narrow(host_tensor *tensor, int dimension, int64_t first, int64_t co
     }
 }
 
-// A tensor of its own over the memory of one slice of a source, or NULL if the node has no such source.
+// A tensor of its own over the memory of one slice of a source, or nullptr if the node has no such source.
 static host_tensor *take_slice(stock_attention *part, const host_tensor *whole, int source, int dimension, int slice) {
     const host_tensor *given = whole->src[source];
     if (!given) {
-        return NULL;
+        return nullptr;
     }
     host_tensor *own = part->node.src[source] = &part->sources[source];
     *own = (host_tensor){.type = given->type, .buffer = root_of(given)->buffer, .data = given->data};

@@ -27,7 +27,7 @@ size_t survey_tensors(host_buffer_type *type, host_tensor **tensors, int count) 
         if (!tensor->extra && !tensor->view_src && cache_tensor_layer(tensor->name) >= 0) {
             cache_buffer_add(&imagined, tensor);
         }
-        cache_tensor *entry = cache_tensor_layer(tensor->name) >= 0 ? tensor->extra : NULL;
+        cache_tensor *entry = cache_tensor_layer(tensor->name) >= 0 ? tensor->extra : nullptr;
         if (!entry || entry->surveyed) {
             other_bytes += entry || tensor->view_src ? 0 : ggml.nbytes(tensor);
             continue;
@@ -38,8 +38,8 @@ size_t survey_tensors(host_buffer_type *type, host_tensor **tensors, int count) 
         } else if (entry->side == TQ_KEYS) {
             const tq_config *config = &entry->layer->config;
             printf(SURVEY_LAYER_LINE " %d %d %d %d %d %d %d %d\n", config->cells, entry->layer_number, config->heads,
-                   config->key_size, config->value_size, config->values_in_keys, engine_of(owner_of(type))->gpu != NULL,
-                   entry->layer->sequences);
+                   config->key_size, config->value_size, config->values_in_keys,
+                   engine_of(owner_of(type))->gpu != nullptr, entry->layer->sequences);
         }
     }
     return other_bytes;

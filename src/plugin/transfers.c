@@ -22,7 +22,7 @@ static bool is_named_after_cache(const host_tensor *tensor) {
 }
 
 // ggml gives these calls no way to fail, and a model with weights missing must not run.
-static _Noreturn void give_up_on_weights(const host_tensor *tensor, tq_status status) {
+[[noreturn]] static void give_up_on_weights(const host_tensor *tensor, tq_status status) {
     give_up("cannot keep %s on the GPU: %s; use a smaller -ngl", tensor->name, tq_status_text(status));
 }
 
@@ -61,7 +61,7 @@ static void transfer_plain(const host_tensor *tensor, cache_tensor *entry, uint8
         if (!point_at_stock(&stock, part, entry)) {
             give_up_on_weights(tensor, TQ_ERROR_MEMORY);
         }
-        stock.view_src = NULL;
+        stock.view_src = nullptr;
         stock.view_offs = 0;
         writing ? ggml.backend_tensor_set(&stock, data, offset, size)
                 : ggml.backend_tensor_get(&stock, data, offset, size);
@@ -108,13 +108,11 @@ static void transfer(const host_tensor *tensor, uint8_t *data, size_t offset, si
     }
 }
 
-static void set_tensor(host_buffer *buffer, host_tensor *tensor, const void *data, size_t offset, size_t size) {
-    (void)buffer;
+static void set_tensor(host_buffer *, host_tensor *tensor, const void *data, size_t offset, size_t size) {
     transfer(tensor, (uint8_t *)data, offset, size, true);
 }
 
-static void get_tensor(host_buffer *buffer, const host_tensor *tensor, void *data, size_t offset, size_t size) {
-    (void)buffer;
+static void get_tensor(host_buffer *, const host_tensor *tensor, void *data, size_t offset, size_t size) {
     transfer(tensor, data, offset, size, false);
 }
 
@@ -128,8 +126,7 @@ typedef struct {
 } transfer_list;
 
 // One thread takes all transfers of a layer, in their order.
-static void transfer_share(host_tensor *node, int index, int count, void *data) {
-    (void)node;
+static void transfer_share(host_tensor *, int index, int count, void *data) {
     const transfer_list *list = data;
     for (size_t i = 0; i < list->count; i++) {
         const cache_tensor *entry = entry_for(list->tensors[i]);
@@ -170,7 +167,7 @@ static bool copy_tensor(host_buffer *buffer, const host_tensor *from, host_tenso
         ggml.backend_tensor_get(from, data, offset, bytes);
         set_tensor(buffer, to, data, offset, bytes);
     }
-    const bool copied = data != NULL;
+    const bool copied = data != nullptr;
     free(data);
     return copied;
 }

@@ -20,7 +20,7 @@ static bool make_twin(const stretch *part, cache_tensor *entry) {
     proxy *owner = entry->buffer->owner;
     host_tensor *twin = &entry->twin;
     *twin = entry->tensor;
-    twin->extra = NULL;
+    twin->extra = nullptr;
     twin->buffer =
         allocate_stock(part, ggml.backend_buft_get_alloc_size(ggml.backend_dev_buffer_type(owner->inner), twin));
     if (!twin->buffer) {
@@ -37,15 +37,20 @@ static bool make_twin(const stretch *part, cache_tensor *entry) {
 }
 
 bool point_at_stock(host_tensor *tensor, stretch *part, cache_tensor *entry) {
-    if (entry ? !entry->twin.buffer && !make_twin(part, entry)
-              : !part->backing && !(part->backing = allocate_stock(part, part->size))) {
+    if (entry && !entry->twin.buffer && !make_twin(part, entry)) {
         return false;
+    }
+    if (!entry && !part->backing) {
+        part->backing = allocate_stock(part, part->size);
+        if (!part->backing) {
+            return false;
+        }
     }
     const uint8_t *ours = entry ? entry->tensor.data : part->base;
     uint8_t *theirs = entry ? entry->twin.data : ggml.backend_buffer_get_base(part->backing);
     tensor->data = theirs + ((const uint8_t *)tensor->data - ours);
     tensor->buffer = entry ? entry->twin.buffer : part->backing;
-    tensor->extra = entry ? entry->twin.extra : NULL;
+    tensor->extra = entry ? entry->twin.extra : nullptr;
     return true;
 }
 
@@ -53,7 +58,7 @@ void twin_take_back(cache_tensor *entry) {
     if (entry->twin.buffer) {
         ggml.backend_tensor_get(&entry->twin, entry->tensor.data, 0, ggml.nbytes(&entry->twin));
         ggml.backend_buffer_free(entry->twin.buffer);
-        entry->twin.buffer = NULL;
+        entry->twin.buffer = nullptr;
         entry->touched = true;
     }
 }
@@ -96,7 +101,7 @@ static bool list_changes(const host_graph *graph, change *list, size_t *count) {
 
 bool rebind(rebinding *changes, const host_graph *graph) {
     size_t count = 0;
-    list_changes(graph, NULL, &count);
+    list_changes(graph, nullptr, &count);
     const bool listed = count == 0 || (arena_fit(&changes->list, count * sizeof(change)) &&
                                        list_changes(graph, changes->list.items, &count));
     for (changes->count = 0; listed && changes->count < count; changes->count++) {

@@ -46,7 +46,7 @@ const host_tensor *tq_weights_of(const host_tensor *node) {
             return root_of(node->src[i]);
         }
     }
-    return NULL;
+    return nullptr;
 }
 
 static weight_view view_of(const host_tensor *weights) {
@@ -192,8 +192,7 @@ static void sort_uses(const host_tensor *node, product_plan plan) {
     }
 }
 
-void run_prepare_inputs(host_tensor *node, int index, int count, void *data) {
-    (void)node;
+void run_prepare_inputs(host_tensor *, int index, int count, void *data) {
     const step *self = data;
     const host_tensor *inputs = self->original->src[1];
     const product_plan plan = plan_of(self->original, self->context->weight_scratch);
@@ -236,7 +235,7 @@ static void multiply_rows(const step *self, const weight_view *view, product_pla
     }
 }
 
-void run_product(host_tensor *node, int index, int count, void *data) {
+void run_product(host_tensor *, int index, int count, void *data) {
     step *self = data;
     const host_tensor *product = self->original;
     const product_plan plan = plan_of(product, self->context->weight_scratch);
@@ -254,7 +253,6 @@ void run_product(host_tensor *node, int index, int count, void *data) {
                           TQ_MIN((item % groups + run) * TQ_GROUP, rows));
         }
     }
-    (void)node;
     for (size_t output = (size_t)index; product->op == host_ops.mul_mat_id && output < vector_count(product);
          output += (size_t)count) {
         if (slice_for(product, output) < 0) {
@@ -267,7 +265,7 @@ void run_product(host_tensor *node, int index, int count, void *data) {
 
 // `first` is the first dimension that counts vectors.
 static tq_gpu_vectors vectors_of(const host_tensor *tensor, int first) {
-    tq_gpu_vectors vectors = {0};
+    tq_gpu_vectors vectors = {};
     for (int i = 0; tensor && i < 3; i++) {
         vectors.strides[i] = tensor->nb[first + i];
         vectors.counts[i] = (uint32_t)tensor->ne[first + i];
@@ -277,7 +275,7 @@ static tq_gpu_vectors vectors_of(const host_tensor *tensor, int first) {
 
 tq_weights_job gpu_job_of(const host_tensor *node) {
     const host_tensor *weights = node->src[0];
-    const host_tensor *inputs = node->op == host_ops.get_rows ? NULL : node->src[1];
+    const host_tensor *inputs = node->op == host_ops.get_rows ? nullptr : node->src[1];
     const host_tensor *choices = node->src[inputs ? 2 : 1];
     const weight_view view = view_of(weights);
     const size_t row = root_of(weights)->nb[1];
@@ -291,16 +289,15 @@ tq_weights_job gpu_job_of(const host_tensor *node) {
                   .rows = (uint32_t)weights->ne[1],
                   .slices = {(uint32_t)weights->ne[2], (uint32_t)weights->ne[3]},
                   .slice_rows = {(uint32_t)(weights->nb[2] / row), (uint32_t)(weights->nb[3] / row)}},
-        .inputs = inputs ? inputs->data : NULL,
-        .choices = choices ? choices->data : NULL,
+        .inputs = inputs ? inputs->data : nullptr,
+        .choices = choices ? choices->data : nullptr,
         .outputs = node->data,
     };
 }
 
 // ---- Rows ----
 
-void run_look_up(host_tensor *node, int index, int count, void *data) {
-    (void)node;
+void run_look_up(host_tensor *, int index, int count, void *data) {
     const step *self = data;
     const host_tensor *result = self->original;
     const host_tensor *weights = result->src[0];

@@ -3,7 +3,7 @@
 
 #include "plugin/steps.h"
 
-// The TQ tensor that a node reads, directly or through a view, or NULL.
+// The TQ tensor that a node reads, directly or through a view, or nullptr.
 const host_tensor *tq_weights_of(const host_tensor *node);
 
 // Whether the node is a product or a look-up of rows, on whole blocks of rows as they are stored.

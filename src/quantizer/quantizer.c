@@ -57,7 +57,7 @@ tq_status tq_quantizer_create(tq_quantizer_kind kind, int dimension, int bits, u
     if (!made) {
         return TQ_ERROR_MEMORY;
     }
-    made->engine = tq_engine_find(NULL);
+    made->engine = tq_engine_find(nullptr);
     made->dimension = dimension;
     made->rotated = rotated;
     made->padded = TQ_CEIL_DIV(rotated, TQ_BAND) * TQ_BAND;
@@ -187,7 +187,7 @@ static void load_vector(const tq_quantizer *quantizer, const float *vector, floa
 }
 
 tq_status tq_quantize(const tq_quantizer *quantizer, const float *vectors, size_t count, void *codes) {
-    buffers work = {0};
+    buffers work = {};
     tq_status status = make_buffers(quantizer, vectors, codes, &work);
     for (size_t n = 0; n < count && status == TQ_OK; n++, vectors += quantizer->dimension) {
         // Dividing by the largest entry keeps sums of squares in range.
@@ -207,7 +207,7 @@ tq_status tq_quantize(const tq_quantizer *quantizer, const float *vectors, size_
 }
 
 tq_status tq_dequantize(const tq_quantizer *quantizer, const void *codes, size_t count, float *vectors) {
-    buffers work = {0};
+    buffers work = {};
     const tq_status status = make_buffers(quantizer, codes, vectors, &work);
     for (size_t n = 0; n < count && status == TQ_OK; n++, vectors += quantizer->dimension) {
         float *x = memset(work.x[0], 0, (size_t)quantizer->padded * sizeof *x);
@@ -226,8 +226,8 @@ tq_status tq_dequantize(const tq_quantizer *quantizer, const void *codes, size_t
 
 tq_status tq_quantized_products(const tq_quantizer *quantizer, const float *query, const void *codes, size_t count,
                                 float *products) {
-    buffers work = {0};
-    const tq_status status = make_buffers(quantizer, query ? codes : NULL, products, &work);
+    buffers work = {};
+    const tq_status status = make_buffers(quantizer, query ? codes : nullptr, products, &work);
     for (int i = 0; status == TQ_OK && i < quantizer->stage_count; i++) {
         if (i == 0) {
             load_vector(quantizer, query, 1, work.x[0]);

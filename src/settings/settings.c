@@ -42,7 +42,7 @@ int parse_pair_list(const char *list, type_pair pairs[MOST_DEVICES]) {
 
 // -1 unless the text is a whole number up to `most`.
 static int parse_count(const char *text, int most) {
-    char *end = NULL;
+    char *end = nullptr;
     const long count = strtol(text, &end, 10);
     return end[strspn(end, " \t\r\n")] || count < 0 || count > most ? -1 : (int)count;
 }

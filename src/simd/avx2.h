@@ -13,8 +13,7 @@ TQ_INLINE vu v_lookup(vu table, vu index) {
     return (vu)_mm256_shuffle_epi8((__m256i)table, (__m256i)index);
 }
 
-TQ_INLINE vu v_gather(const uint32_t *table, int size, vi index) {
-    (void)size;
+TQ_INLINE vu v_gather(const uint32_t *table, int, vi index) {
     return (vu)_mm256_i32gather_epi32((const int *)table, (__m256i)index, 4);
 }
 
@@ -109,9 +108,8 @@ TQ_INLINE vi v_dot16_wide(vi start, const vu a[4], const vu b[4]) {
     return start;
 }
 
-TQ_INLINE vi v_dot16_wide_start(const vu b[4]) {
-    (void)b;
-    return (vi){0};
+TQ_INLINE vi v_dot16_wide_start(const vu[4]) {
+    return (vi){};
 }
 
 #endif

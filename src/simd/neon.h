@@ -15,8 +15,7 @@ TQ_INLINE vu v_lookup(vu table, vu index) {
     return (vu)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)index);
 }
 
-TQ_INLINE vu v_gather(const uint32_t *table, int size, vi index) {
-    (void)size;
+TQ_INLINE vu v_gather(const uint32_t *table, int, vi index) {
     return (vu){table[index[0]], table[index[1]], table[index[2]], table[index[3]]};
 }
 
@@ -71,7 +70,7 @@ TQ_INLINE vi v_dot16(vi start, const vu a[4], const vu b[4]) {
 
 TQ_INLINE vi v_dot16_start(vu constant, const vu b[4]) {
     const vu a[4] = {constant, constant, constant, constant};
-    return -v_dot16((vi){0}, a, b);
+    return -v_dot16((vi){}, a, b);
 }
 
 TQ_INLINE vi v_dot16_weights(vi sum, const vu weights[4], const vu values[4]) {
@@ -86,7 +85,6 @@ TQ_INLINE vi v_dot16_wide(vi start, const vu a[4], const vu b[4]) {
     return v_dot16(start, a, b);
 }
 
-TQ_INLINE vi v_dot16_wide_start(const vu b[4]) {
-    (void)b;
-    return (vi){0};
+TQ_INLINE vi v_dot16_wide_start(const vu[4]) {
+    return (vi){};
 }

@@ -23,8 +23,7 @@ TQ_INLINE vu v_lookup(vu table, vu index) {
     return (vu)result;
 }
 
-TQ_INLINE vu v_gather(const uint32_t *table, int size, vi index) {
-    (void)size;
+TQ_INLINE vu v_gather(const uint32_t *table, int, vi index) {
     TQ_EACH_LANE(vu, table[index[lane]]);
 }
 

@@ -65,11 +65,11 @@ TQ_INLINE void v_store_words(void *to, vu v) {
 }
 
 TQ_INLINE vf v_splat(float x) {
-    return x - (vf){0};
+    return x - (vf){};
 }
 
 TQ_INLINE vu v_splat_word(uint32_t x) {
-    return x + (vu){0};
+    return x + (vu){};
 }
 
 TQ_INLINE vu v_lane_numbers(void) {
@@ -94,8 +94,8 @@ TQ_INLINE vf v_abs(vf v) {
 }
 
 TQ_INLINE vi v_clamp_int(vi v, int low, int high) {
-    v = v_select_int(v < low, low + (vi){0}, v);
-    return v_select_int(v > high, high + (vi){0}, v);
+    v = v_select_int(v < low, low + (vi){}, v);
+    return v_select_int(v > high, high + (vi){}, v);
 }
 
 #include TQ_LEVEL_HEADER
@@ -165,7 +165,7 @@ TQ_INLINE float v_sum(vf v) {
 
 // Gives each lane the sum of the lanes before it.
 TQ_INLINE vf v_sums_before(vf v) {
-    vf before = {0};
+    vf before = {};
     TQ_UNROLL
     for (unsigned stride = 1; stride < TQ_LANES; stride *= 2) {
         const vf other = v_swap(v, stride);

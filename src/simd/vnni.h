@@ -9,7 +9,7 @@ TQ_INLINE vi v_dot16(vi start, const vu a[4], const vu b[4]) {
 
 TQ_INLINE vi v_dot16_start(vu constant, const vu b[4]) {
     const vu a[4] = {constant, constant, constant, constant};
-    return -v_dot16((vi){0}, a, b);
+    return -v_dot16((vi){}, a, b);
 }
 
 TQ_INLINE vi v_dot16_weights(vi sum, const vu weights[4], const vu values[4]) {

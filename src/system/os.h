@@ -1,5 +1,5 @@
 // What the command asks of the operating system. posix/ and windows/ each have all of it. A call that fails returns
-// false, NULL or -1, and sets errno. Paths are UTF-8, and strings that are returned are the caller's.
+// false, nullptr or -1, and sets errno. Paths are UTF-8, and strings that are returned are the caller's.
 #pragma once
 
 #include "system/runtime.h"
@@ -60,7 +60,7 @@ bool os_finish(int file, const char *from, const char *to, bool secret);
 
 // ---- Programs ----
 
-// A NULL value removes the variable.
+// A nullptr value removes the variable.
 bool os_set_variable(const char *name, const char *value);
 
 // From here on, and in a program that this one becomes, a write to a closed socket fails and does not end the process.
@@ -86,7 +86,7 @@ int os_processor_count(void);
 
 #define OS_PATTERN_KIND TQ_BY_SYSTEM("a regular expression", "a regular expression", "plain text, as Windows needs")
 
-// NULL if it is not OS_PATTERN_KIND.
+// nullptr if it is not OS_PATTERN_KIND.
 void *os_pattern(const char *text);
 
 // Anywhere in the text, in any letter case.

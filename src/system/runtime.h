@@ -1,7 +1,6 @@
 // What the library and the plug-in ask of the operating system. posix/ and windows/ each have all of it.
 #pragma once
 
-#include <stdbool.h>
 #include <stddef.h>
 
 #if defined(_WIN32)
@@ -38,12 +37,12 @@ void tq_pages_release(const void *start, size_t bytes);
 
 // ---- Shared libraries, which are never unloaded ----
 
-// NULL if it cannot be loaded.
+// nullptr if it cannot be loaded.
 void *tq_library_open(const char *name);
 void *tq_library_loaded(const char *name); // only if the process has it already
 void *tq_library_symbol(void *library, const char *name);
 
-// A function of the ggml that this process has loaded, or NULL.
+// A function of the ggml that this process has loaded, or nullptr.
 void *tq_ggml_symbol(const char *name);
 
 // ---- The processor ----

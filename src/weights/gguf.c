@@ -1,5 +1,6 @@
 #include "weights/gguf.h"
 
+#include <stdckdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -67,7 +68,7 @@ static void read_tensor(reader *in, gguf_tensor *tensor) {
     tensor->elements = 1;
     for (uint32_t i = 0; i < GGUF_MAX_DIMS; i++) {
         tensor->shape[i] = i < tensor->dims ? take_number(in, 8) : 1;
-        const bool overflows = __builtin_mul_overflow(tensor->elements, tensor->shape[i], &tensor->elements);
+        const bool overflows = ckd_mul(&tensor->elements, tensor->elements, tensor->shape[i]);
         require(in, !overflows && tensor->elements >> 56 == 0 && tensor->shape[i] >> 56 == 0,
                 "a tensor is impossibly large");
     }
@@ -127,7 +128,7 @@ const char *gguf_parse(gguf_span file, gguf_header *header) {
 void gguf_free(gguf_header *header) {
     free(header->entries);
     free(header->tensors);
-    *header = (gguf_header){0};
+    *header = (gguf_header){};
 }
 
 bool gguf_equals(gguf_span span, const char *text) {
@@ -140,7 +141,7 @@ const gguf_entry *gguf_find(const gguf_header *header, const char *key) {
             return &header->entries[i];
         }
     }
-    return NULL;
+    return nullptr;
 }
 
 uint64_t gguf_number(const gguf_header *header, const char *key, uint64_t fallback) {

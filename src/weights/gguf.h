@@ -1,7 +1,6 @@
 // Reads the header of a GGUF file, whatever tensor types it holds. ggml's own reader rejects the TQ types.
 #pragma once
 
-#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -49,7 +48,7 @@ typedef struct {
     size_t data_start;
 } gguf_header;
 
-// Returns NULL, or what is wrong with the file. The header points into `file`. Call gguf_free either way.
+// Returns nullptr, or what is wrong with the file. The header points into `file`. Call gguf_free either way.
 const char *gguf_parse(gguf_span file, gguf_header *header);
 void gguf_free(gguf_header *header);
 

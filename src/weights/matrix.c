@@ -53,7 +53,7 @@ void tq_group_decode_row(tq_group group, size_t row, float *values) {
     for (size_t i = 0; i < group.blocks; i++) {
         const uint8_t *lines = group.data + i * group.rows * tq_block_bytes(group.type);
         tq_block block;
-        uint32_t words[4] = {0};
+        uint32_t words[4] = {};
         uint32_t quads[8];
         for (size_t word = 0; word < (size_t)tq_index_bits(group.type); word++) {
             memcpy(&words[word], lines + 4 * ((1 + word) * group.rows + row), 4);

@@ -14,8 +14,6 @@
 
 #include "weights/blocks.h"
 
-#include <stdbool.h>
-
 enum {
     TQ_GROUP = 32,
     TQ_CARRIER_TYPE = 6,
@@ -83,7 +81,7 @@ void tq_group_decode_row(tq_group group, size_t row, float *values);
         } else {                                                                                                       \
             (quads)[0] = (words)[half] & 0x07070707;                                                                   \
             (quads)[1] = (words)[half] >> 3 & 0x07070707;                                                              \
-            (quads)[2] = (words)[2] >> 3 * (half)&0x07070707;                                                          \
+            (quads)[2] = (words)[2] >> 3 * (half) & 0x07070707;                                                        \
             (quads)[3] = ((words)[half] >> 6 & 0x03030303) | ((words)[2] >> (4 + (half)) & 0x04040404);                \
         }                                                                                                              \
     } while (0)

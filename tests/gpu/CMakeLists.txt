@@ -54,7 +54,7 @@ add_executable(gpu_times ${PROJECT_SOURCE_DIR}/bench/gpu_times.c)
 target_link_libraries(gpu_times PRIVATE internal)
 
 # All that `make gpu-check` runs, for a machine that has no compiler, cmocka or network.
-get_filename_component(cmocka_file ${cmocka} REALPATH)
+file(REAL_PATH ${cmocka} cmocka_file)
 set(check_programs command gpu_times test_kernels test_sequences)
 install(TARGETS ${check_programs} DESTINATION bin COMPONENT gpu_check EXCLUDE_FROM_ALL)
 install(TARGETS plugin DESTINATION lib/turboquant COMPONENT gpu_check EXCLUDE_FROM_ALL)

@@ -5,7 +5,7 @@
 template <class... Ours, class OurResult, class... Theirs, class TheirResult>
 constexpr bool agree(OurResult (*)(Ours...), TheirResult (*)(Theirs...)) {
     return sizeof(OurResult) == sizeof(TheirResult) &&
-           ((sizeof(Ours) == sizeof(Theirs) && std::is_scalar_v<Theirs> && !std::is_floating_point_v<Theirs>)&&...);
+           ((sizeof(Ours) == sizeof(Theirs) && std::is_scalar_v<Theirs> && !std::is_floating_point_v<Theirs>) && ...);
 }
 
 #define CHECK(theirs, ...) static_assert(agree(static_cast<int (*)(__VA_ARGS__)>(nullptr), &theirs));

@@ -18,8 +18,7 @@ static const char *new_name(void) {
     return name;
 }
 
-static int reset(void **state) {
-    (void)state;
+static int reset(void **) {
     return unsetenv("DOUBLE_FAIL") | unsetenv("DOUBLE_MEMORY") | unsetenv("DOUBLE_WRONG") |
            unsetenv(TQ_KERNEL_CACHE_VARIABLE);
 }
@@ -31,8 +30,7 @@ typedef struct {
     float output[2 * SIZE];
 } layer_data;
 
-static void steps_are_ordered_by_events_and_wait_once_for_all_layers(void **state) {
-    (void)state;
+static void steps_are_ordered_by_events_and_wait_once_for_all_layers(void **) {
     const tq_config config = {TQ_TURBO4, TQ_TURBO4, 1024, 1, SIZE, SIZE, .engine = new_name()};
     tq_cache *caches[LAYERS];
     for (int layer = 0; layer < LAYERS; layer++) {
@@ -43,7 +41,7 @@ static void steps_are_ordered_by_events_and_wait_once_for_all_layers(void **stat
     const tq_handover handover = {double_event(1), double_event(1)};
     const uintptr_t memory = double_memory(1, sizeof(layer_data));
     layer_data *staged = double_pinned((1 + LAYERS) * sizeof *staged);
-    double_counts start = {0};
+    double_counts start = {};
     for (int32_t cell = 0; cell < STEPS; cell++) {
         start = cell == STEPS - PROMPT ? double_count() : start;
         rig_step(truth, 1, 1);
@@ -86,8 +84,7 @@ static void steps_are_ordered_by_events_and_wait_once_for_all_layers(void **stat
     free(handover.done);
 }
 
-static void a_cache_takes_its_stated_size_and_gives_it_all_back(void **state) {
-    (void)state;
+static void a_cache_takes_its_stated_size_and_gives_it_all_back(void **) {
     const rig_options options = {.config = {TQ_TURBO3, TQ_TURBO3, .cells = 4096, .engine = new_name()}, .direct = true};
     long live = 0;
     for (int round = 0; round < 2; round++) {
@@ -120,8 +117,7 @@ static void a_device_that_fails_at_start_up_says_why(void **state) {
     }
 }
 
-static void the_check_at_start_up_catches_each_kernel_that_is_wrong(void **state) {
-    (void)state;
+static void the_check_at_start_up_catches_each_kernel_that_is_wrong(void **) {
     for (int kernel = 0; kernel < TQ_KERNELS; kernel++) {
         const char *name = new_name();
         setenv("DOUBLE_WRONG", tq_kernel_names[kernel] + strlen("tq_kernel_"), 1);
@@ -131,8 +127,7 @@ static void the_check_at_start_up_catches_each_kernel_that_is_wrong(void **state
     }
 }
 
-static void a_failure_later_on_is_returned_by_every_call(void **state) {
-    (void)state;
+static void a_failure_later_on_is_returned_by_every_call(void **) {
     const char *name = new_name();
     rig *host = rig_create((rig_options){.config = {TQ_TURBO3, TQ_TURBO3, .engine = name}});
     const tq_worker alone = {host->workspace, 0, 1};
@@ -140,7 +135,7 @@ static void a_failure_later_on_is_returned_by_every_call(void **state) {
     rig_fill(host, 1, 300, 100);
     setenv("DOUBLE_FAIL", "launch:1", 1);
     assert_int_equal(tq_attend(host->cache, &host->attention, alone), TQ_ERROR_DEVICE);
-    reset(state);
+    reset(nullptr);
     assert_int_equal(tq_attend(host->cache, &host->attention, alone), TQ_ERROR_DEVICE);
     assert_int_equal(tq_cache_claim(host->cache, &(int32_t){0}, 1), TQ_ERROR_DEVICE);
     assert_int_equal(tq_cache_export(host->cache, TQ_KEYS, 9, 1, row), TQ_ERROR_DEVICE);
@@ -170,10 +165,9 @@ static void a_batch_that_finds_no_memory_fails_alone(void **state) {
     rig_destroy(host);
 }
 
-static void a_cache_too_large_for_the_device_is_refused_and_harms_nothing(void **state) {
-    (void)state;
+static void a_cache_too_large_for_the_device_is_refused_and_harms_nothing(void **) {
     tq_config config = {TQ_TURBO3, TQ_TURBO3, 1 << 24, 8, 128, 128, .engine = new_name()};
-    tq_cache *cache = NULL;
+    tq_cache *cache = nullptr;
     assert_non_null(tq_engine_resolve(config.engine));
     const long live = double_count().live_allocations;
     setenv("DOUBLE_MEMORY", "2000", 1);
@@ -184,13 +178,12 @@ static void a_cache_too_large_for_the_device_is_refused_and_harms_nothing(void *
     tq_cache_destroy(cache);
 }
 
-static void a_device_is_found_by_number_address_or_name(void **state) {
-    (void)state;
+static void a_device_is_found_by_number_address_or_name(void **) {
     static const char *const places[][2] = {{"", "Double 0"},
                                             {":0000:0b:00.0-v1", "Double 1"},
                                             {":double 1 (driver)", "Double 1"},
-                                            {":2", NULL},
-                                            {":Double 10", NULL}};
+                                            {":2", nullptr},
+                                            {":Double 10", nullptr}};
     for (int i = 0; i < COUNT(places); i++) {
         char name[64];
         snprintf(name, sizeof name, "%s%s", getenv("TEST_ENGINE"), places[i][0]);
@@ -201,8 +194,7 @@ static void a_device_is_found_by_number_address_or_name(void **state) {
     }
 }
 
-static void compiled_kernels_are_kept(void **state) {
-    (void)state;
+static void compiled_kernels_are_kept(void **) {
     setenv(TQ_KERNEL_CACHE_VARIABLE, ".", 1);
     assert_non_null(tq_engine_resolve(new_name()));
     const long compilations = double_count().compilations;
@@ -222,5 +214,5 @@ int main(void) {
         cmocka_unit_test_teardown(a_device_is_found_by_number_address_or_name, reset),
         cmocka_unit_test_teardown(compiled_kernels_are_kept, reset),
     };
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    return cmocka_run_group_tests(tests, nullptr, nullptr);
 }

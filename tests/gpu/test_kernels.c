@@ -18,13 +18,13 @@ static tq_mirror *move_to_cpu(tq_cache *cache, uint8_t *kept[2]) {
     tq_gpu_enter(gpu);
     for (tq_side side = TQ_KEYS; side <= TQ_VALUES; side++) {
         kept[side] = cache->tiles[side];
-        cache->tiles[side] = fresh(NULL, mirror->tiles[side].bytes, 1);
+        cache->tiles[side] = fresh(nullptr, mirror->tiles[side].bytes, 1);
         tq_gpu_download(gpu, cache->tiles[side], (tq_gpu_place){mirror->tiles[side].memory, 0},
                         mirror->tiles[side].bytes);
     }
     tq_gpu_wait(gpu);
     tq_gpu_leave(gpu);
-    cache->mirror = NULL;
+    cache->mirror = nullptr;
     cache->engine = tq_engine_find("scalar");
     return mirror;
 }
@@ -90,7 +90,7 @@ void check_case(rig_options options, double error_limit) {
     host->cache->layout.window = TQ_TILE;
     for (int step = 0; step < STEPS; step++) {
         uint8_t *kept[2];
-        tq_mirror *mirror = step == 3 ? move_to_cpu(host->cache, kept) : NULL;
+        tq_mirror *mirror = step == 3 ? move_to_cpu(host->cache, kept) : nullptr;
         host->options.direct = step % 2 == 0;
         rig_step(host, step == 4 ? 3 : 1, TOKENS / STEPS);
         if (mirror) {
@@ -115,8 +115,7 @@ void check_case(rig_options options, double error_limit) {
 }
 
 // Small enough for Oclgrind, and it reaches every branch that shares memory among threads.
-static void a_small_case_of_each_format_agrees_with_the_reference(void **state) {
-    (void)state;
+static void a_small_case_of_each_format_agrees_with_the_reference(void **) {
     const tq_config cases[] = {
         {TQ_TURBO3, TQ_TURBO3_5, .key_size = 32, .value_size = 48},
         {TQ_F16, TQ_Q8_0, .key_size = 16},
@@ -136,15 +135,14 @@ static void a_small_case_of_each_format_agrees_with_the_reference(void **state) 
     }
 }
 
-static void the_search_finds_codes_as_good_as_the_cpus(void **state) {
-    (void)state;
+static void the_search_finds_codes_as_good_as_the_cpus(void **) {
     for (tq_type type = TQ_TURBO2; type <= TQ_Q8_0; type++) {
-        double errors[2] = {0};
+        double errors[2] = {};
         for (int on_gpu = 0; on_gpu < 2; on_gpu++) {
             rig *host = rig_create((rig_options){.config = {type, type, .engine = on_gpu ? gpu->name : "scalar"}});
             rig_fill(host, 1, 768, 256);
             uint8_t *kept[2];
-            tq_mirror *mirror = on_gpu ? move_to_cpu(host->cache, kept) : NULL;
+            tq_mirror *mirror = on_gpu ? move_to_cpu(host->cache, kept) : nullptr;
             errors[on_gpu] = rig_probe_error(host, 0);
             if (mirror) {
                 move_to_gpu(host->cache, mirror, kept);
@@ -155,8 +153,7 @@ static void the_search_finds_codes_as_good_as_the_cpus(void **state) {
     }
 }
 
-static void a_batch_larger_than_the_scratch_is_taken_in_parts(void **state) {
-    (void)state;
+static void a_batch_larger_than_the_scratch_is_taken_in_parts(void **) {
     rig *host = rig_create((rig_options){.config = {TQ_TURBO3, TQ_TURBO3, 256, 1, 16, .value_size = 256}, .gqa = 64});
     rig_step(host, 1, 200);
     assert_true((size_t)rig_output_size(host) * sizeof(float) > TQ_GPU_SCRATCH_BYTES);
@@ -164,8 +161,7 @@ static void a_batch_larger_than_the_scratch_is_taken_in_parts(void **state) {
     rig_destroy(host);
 }
 
-static void a_host_is_given_a_large_batch_by_heads_and_by_tokens(void **state) {
-    (void)state;
+static void a_host_is_given_a_large_batch_by_heads_and_by_tokens(void **) {
     enum { GQA = 32, VALUE_SIZE = 256, PROBED = TQ_GPU_SCRATCH_BYTES / sizeof(float) / GQA / VALUE_SIZE + 3 };
     rig *host =
         rig_create((rig_options){.config = {TQ_TURBO3, TQ_TURBO3, 128, 2, 16, .value_size = VALUE_SIZE}, .gqa = GQA});
@@ -176,8 +172,7 @@ static void a_host_is_given_a_large_batch_by_heads_and_by_tokens(void **state) {
 }
 
 // Two sequences with bases of their own share every tile, and a round has more frames than one pass can take.
-static void a_round_with_many_frames_and_bases_agrees_with_the_reference(void **state) {
-    (void)state;
+static void a_round_with_many_frames_and_bases_agrees_with_the_reference(void **) {
     rig *host = rig_create((rig_options){.config = {TQ_TURBO3, TQ_TURBO3, .heads = 1}});
     const int compute_units = gpu->compute_units;
     host->style[1] = 1;
@@ -193,8 +188,7 @@ static void a_round_with_many_frames_and_bases_agrees_with_the_reference(void **
     rig_destroy(host);
 }
 
-static void another_sequences_window_changes_no_bit(void **state) {
-    (void)state;
+static void another_sequences_window_changes_no_bit(void **) {
     rig *host = rig_create((rig_options){.config = {TQ_TURBO3, .value_type = TQ_TURBO3}});
     rig_fill(host, 1, 400, 100);
     rig_probe(host, 0, 1);
@@ -210,10 +204,9 @@ static void another_sequences_window_changes_no_bit(void **state) {
     rig_destroy(host);
 }
 
-static void devices_with_little_local_memory_serve_large_heads_or_refuse_them(void **state) {
-    (void)state;
+static void devices_with_little_local_memory_serve_large_heads_or_refuse_them(void **) {
     const size_t local_bytes = gpu->local_bytes;
-    tq_cache *cache = NULL;
+    tq_cache *cache = nullptr;
     gpu->local_bytes = 32 << 10;
     check_case((rig_options){.config = {TQ_TURBO3, .key_size = 576, .value_size = 512, .values_in_keys = true}}, 0.25);
     const tq_status status =
@@ -229,12 +222,12 @@ enum { ROWS = 75, BLOCKS = 7, COLUMNS = BLOCKS * TQ_BLOCK, MATRICES = 3, VECTORS
 static tq_gpu_weights random_weights(tq_weight_type type, float *decoded) {
     const tq_matrix_shape shape = {type, ROWS, BLOCKS};
     const size_t row_bytes = BLOCKS * tq_block_bytes(type);
-    uint8_t *blocks = fresh(NULL, (size_t)MATRICES * ROWS, row_bytes);
-    uint8_t *tensor = fresh(NULL, tq_mark_offset(shape, MATRICES), 1);
+    uint8_t *blocks = fresh(nullptr, (size_t)MATRICES * ROWS, row_bytes);
+    uint8_t *tensor = fresh(nullptr, tq_mark_offset(shape, MATRICES), 1);
     for (int i = 0; i < MATRICES * ROWS * COLUMNS; i++) {
         decoded[i] = gaussian((uint64_t)i);
     }
-    gpu->engine.encode_weights(type, decoded, (size_t)MATRICES * ROWS, COLUMNS, NULL, blocks);
+    gpu->engine.encode_weights(type, decoded, (size_t)MATRICES * ROWS, COLUMNS, nullptr, blocks);
     tq_blocks_decode(type, blocks, (size_t)MATRICES * ROWS * BLOCKS, decoded);
     for (size_t matrix = 0; matrix < MATRICES; matrix++) {
         for (size_t row = 0; row < ROWS; row += TQ_GROUP) {
@@ -256,8 +249,7 @@ static tq_gpu_vectors dense(uint32_t first, uint32_t second, size_t bytes) {
 }
 
 // A view that leaves out the first block and the first five rows of each matrix.
-static void weights_agree_with_their_decoded_rows(void **state) {
-    (void)state;
+static void weights_agree_with_their_decoded_rows(void **) {
     enum { SKIPPED = 5, VIEW_ROWS = ROWS - SKIPPED, VIEW_COLUMNS = COLUMNS - TQ_BLOCK, OUTPUTS = VECTORS * MATRICES };
     static float decoded[MATRICES][ROWS][COLUMNS];
     static float inputs[OUTPUTS][VIEW_COLUMNS];
@@ -278,7 +270,7 @@ static void weights_agree_with_their_decoded_rows(void **state) {
                                         .rows = VIEW_ROWS,
                                         .slices = {MATRICES, 1},
                                         .slice_rows = {ROWS, 0}},
-                              .inputs = kind == LOOK_UP ? NULL : inputs,
+                              .inputs = kind == LOOK_UP ? nullptr : inputs,
                               .choices = choices,
                               .outputs = found};
         job.shape.inputs = kind == LOOK_UP ? job.shape.inputs : dense(VECTORS, MATRICES, sizeof inputs[0]);
@@ -293,7 +285,7 @@ static void weights_agree_with_their_decoded_rows(void **state) {
                                                                                 inputs[output], VIEW_COLUMNS);
             }
         }
-        assert_ok(tq_gpu_weights_run(&weights, &job, (tq_handover){0}));
+        assert_ok(tq_gpu_weights_run(&weights, &job, (tq_handover){}));
         assert_below(relative_distance(found, expected, (size_t)OUTPUTS * (size_t)size),
                      kind == LOOK_UP ? 1e-6 : 0.015);
         tq_gpu_weights_release(&weights);
@@ -303,12 +295,12 @@ static void weights_agree_with_their_decoded_rows(void **state) {
 int main(int argc, char **argv) {
     const char *engine = getenv("TEST_ENGINE");
     const char *group = getenv("TEST_GROUP");
-    gpu = engine ? tq_gpu_open(engine) : NULL;
+    gpu = engine ? tq_gpu_open(engine) : nullptr;
     if (!gpu || gpu->failed) {
         print_error("TEST_ENGINE names no GPU engine that works: %s\n", gpu ? gpu->problem : "");
         return EXIT_FAILURE;
     }
-    gpu->group_size = group ? (int)strtol(group, NULL, 10) : gpu->group_size;
+    gpu->group_size = group ? (int)strtol(group, nullptr, 10) : gpu->group_size;
     gpu->compute_units = TQ_MAX(gpu->compute_units, 8); // so that contexts are split
     print_message("%s, groups of %d\n", gpu->description, gpu->group_size);
     const struct CMUnitTest tests[] = {
@@ -322,6 +314,6 @@ int main(int argc, char **argv) {
         cmocka_unit_test(devices_with_little_local_memory_serve_large_heads_or_refuse_them),
         cmocka_unit_test(weights_agree_with_their_decoded_rows),
     };
-    cmocka_set_test_filter(argc > 1 ? argv[1] : NULL);
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    cmocka_set_test_filter(argc > 1 ? argv[1] : nullptr);
+    return cmocka_run_group_tests(tests, nullptr, nullptr);
 }

@@ -6,8 +6,7 @@
 
 #define EXPORT __attribute__((visibility("default")))
 
-static void log_errors(enum ggml_log_level level, const char *text, void *data) {
-    (void)data;
+static void log_errors(enum ggml_log_level level, const char *text, void *) {
     if (level == GGML_LOG_LEVEL_ERROR) {
         fputs(text, stderr);
     }
@@ -15,12 +14,12 @@ static void log_errors(enum ggml_log_level level, const char *text, void *data) 
 
 // An empty `device` gives stock llama.cpp.
 EXPORT struct llama_model *driver_load(const char *path, const char *device) {
-    llama_log_set(log_errors, NULL);
-    ggml_backend_dev_t devices[] = {ggml_backend_dev_by_name(device), NULL};
+    llama_log_set(log_errors, nullptr);
+    ggml_backend_dev_t devices[] = {ggml_backend_dev_by_name(device), nullptr};
     struct llama_model_params params = llama_model_default_params();
     params.devices = devices;
     params.n_gpu_layers = -1;
-    return *device && !devices[0] ? NULL : llama_model_load_from_file(path, params);
+    return *device && !devices[0] ? nullptr : llama_model_load_from_file(path, params);
 }
 
 EXPORT struct llama_context *driver_start(struct llama_model *model, int cells, int batch, int sequences, bool unified,

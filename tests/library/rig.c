@@ -10,7 +10,7 @@ float gaussian(uint64_t seed) {
 }
 
 const tq_engine *engine_at(int index) {
-    return tq_engine_name(index) ? tq_engine_find(tq_engine_name(index)) : NULL;
+    return tq_engine_name(index) ? tq_engine_find(tq_engine_name(index)) : nullptr;
 }
 
 void *fresh(void *old, size_t count, size_t size) {
@@ -43,21 +43,21 @@ rig *rig_create(rig_options options) {
     config->rope.offset = config->values_in_keys ? config->value_size : 0;
     config->rope.size = or_default(config->rope.size, config->key_size - config->rope.offset);
     config->engine = config->engine ? config->engine : getenv("TEST_ENGINE");
-    options.direct |= getenv("TEST_DIRECT") != NULL;
+    options.direct |= getenv("TEST_DIRECT") != nullptr;
     options.gqa = or_default(options.gqa, 2);
     options.sequences = or_default(options.sequences, TQ_USUAL_SEQUENCES);
     options.streams = or_default(options.streams, 1);
     options.workers = or_default(options.workers, 1);
 
-    rig *host = fresh(NULL, 1, sizeof *host);
+    rig *host = fresh(nullptr, 1, sizeof *host);
     host->options = options;
     assert_ok(tq_cache_create_for(config, options.sequences, &host->cache));
     assert_ok(tq_workspace_create(RIG_WORKERS, &host->workspace));
     assert_ok(tq_mask_create(&host->mask));
-    host->members = fresh(NULL, (size_t)config->cells, sizeof *host->members);
-    host->positions = fresh(NULL, (size_t)config->cells, sizeof *host->positions);
-    host->keys = fresh(NULL, (size_t)config->cells * row_size(host, TQ_KEYS), sizeof(float));
-    host->values = fresh(NULL, (size_t)config->cells * row_size(host, TQ_VALUES), sizeof(float));
+    host->members = fresh(nullptr, (size_t)config->cells, sizeof *host->members);
+    host->positions = fresh(nullptr, (size_t)config->cells, sizeof *host->positions);
+    host->keys = fresh(nullptr, (size_t)config->cells * row_size(host, TQ_KEYS), sizeof(float));
+    host->values = fresh(nullptr, (size_t)config->cells * row_size(host, TQ_VALUES), sizeof(float));
     const int pairs = config->rope.size / 2;
     for (int pair = 0; pair < pairs; pair++) {
         host->frequencies[pair] = pair + 1 == pairs || options.still_keys ? 0 : powf(1e5F, -(float)pair / (float)pairs);
@@ -169,7 +169,7 @@ typedef struct {
 static void *run_job(void *data) {
     job *self = data;
     self->status = self->work(self->host, self->worker);
-    return NULL;
+    return nullptr;
 }
 
 static void on_workers(rig *host, tq_status (*work)(rig *host, tq_worker worker)) {
@@ -178,13 +178,13 @@ static void on_workers(rig *host, tq_status (*work)(rig *host, tq_worker worker)
     const bool threads = host->options.threads;
     for (int i = 0; i < count; i++) {
         jobs[i] = (job){.host = host, .worker = {host->workspace, i, count}, .work = work};
-        if (threads ? pthread_create(&jobs[i].thread, NULL, run_job, &jobs[i]) != 0 : run_job(&jobs[i]) != NULL) {
+        if (threads ? pthread_create(&jobs[i].thread, nullptr, run_job, &jobs[i]) != 0 : run_job(&jobs[i]) != nullptr) {
             abort();
         }
     }
     for (int i = 0; i < count; i++) {
         if (threads) {
-            pthread_join(jobs[i].thread, NULL);
+            pthread_join(jobs[i].thread, nullptr);
         }
         assert_ok(jobs[i].status);
     }
@@ -256,7 +256,7 @@ static void build_mask(rig *host, rig_set sequences) {
                                    .columns = cells,
                                    .values = host->mask_values,
                                    .token_stride = (size_t)cells,
-                                   .cells = host->options.cell_lists ? host->mask_cells : NULL};
+                                   .cells = host->options.cell_lists ? host->mask_cells : nullptr};
     assert_ok(tq_mask_begin(host->mask, &source));
     on_workers(host, load_mask);
 }
@@ -287,7 +287,7 @@ static void prepare_attention(rig *host, rig_set sequences) {
         .scale = 0.6F / sqrtf((float)options->config.key_size),
         .softcap = options->softcap,
         .alibi_bias = options->alibi_bias,
-        .sinks = options->sinks ? host->sinks : NULL,
+        .sinks = options->sinks ? host->sinks : nullptr,
         .output = host->output,
     };
 }
@@ -322,7 +322,7 @@ void rig_step(rig *host, rig_set sequences, int tokens) {
         }
     }
     start_batch(host, tokens * count);
-    int32_t *cells = fresh(NULL, (size_t)host->tokens, sizeof *cells);
+    int32_t *cells = fresh(nullptr, (size_t)host->tokens, sizeof *cells);
     for (int token = 0; token < host->tokens; token++) {
         const int sequence = order[host->options.streams > 1 ? token / tokens : token % count];
         const int cell = cells[token] = rig_free_cell(host, sequence, token ? cells[token - 1] : 0);
@@ -363,7 +363,7 @@ size_t rig_output_size(const rig *host) {
 }
 
 float *rig_copy_output(const rig *host) {
-    return memcpy(fresh(NULL, rig_output_size(host), sizeof(float)), host->output,
+    return memcpy(fresh(nullptr, rig_output_size(host), sizeof(float)), host->output,
                   rig_output_size(host) * sizeof(float));
 }
 
@@ -416,8 +416,8 @@ double relative_distance(const float *a, const float *reference, size_t size) {
 }
 
 double rig_error(const rig *host) {
-    float *truth = fresh(NULL, rig_output_size(host), sizeof *truth);
-    double *scores = fresh(NULL, (size_t)host->options.config.cells, sizeof *scores);
+    float *truth = fresh(nullptr, rig_output_size(host), sizeof *truth);
+    double *scores = fresh(nullptr, (size_t)host->options.config.cells, sizeof *scores);
     for (int row = 0; row < host->tokens * query_heads(host); row++) {
         true_output(host, row / query_heads(host), row % query_heads(host), scores,
                     truth + row * host->options.config.value_size);

@@ -166,7 +166,7 @@ void *fresh(void *old, size_t count, size_t size);
 // Fails the test if any count or link inside the cache is wrong, or a pool is past its budget.
 void check_bookkeeping(const tq_cache *cache);
 
-// The engines that can run here, fastest first; NULL past the last.
+// The engines that can run here, fastest first; nullptr past the last.
 const tq_engine *engine_at(int index);
 
 float gaussian(uint64_t seed);

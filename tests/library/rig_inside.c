@@ -16,13 +16,13 @@ void step_directly(rig *host, const int32_t *cells) {
     tq_gpu *gpu = tq_gpu_of(host->cache->engine);
     const size_t tokens = (size_t)host->tokens;
     const size_t output_bytes = rig_output_size(host) * sizeof(float);
-    tq_gpu_array arrays[5] = {0};
+    tq_gpu_array arrays[5] = {};
     tq_direct_step step = {
         .cells = cells, .count = host->tokens, .claims = true, .attention = &host->attention, .observes = true};
     tq_gpu_enter(gpu);
     for (tq_side side = TQ_KEYS; side <= last_side(host); side++) {
         const size_t bytes = row_size(host, side) * sizeof(float);
-        uint8_t *rows = fresh(NULL, tokens, bytes);
+        uint8_t *rows = fresh(nullptr, tokens, bytes);
         for (size_t token = 0; token < tokens; token++) {
             memcpy(rows + token * bytes, exact_row(host, side, cells[token]), bytes);
         }
@@ -32,7 +32,7 @@ void step_directly(rig *host, const int32_t *cells) {
     step.queries = put_on_gpu(gpu, &arrays[2], host->queries, tokens * host->attention.token_stride * sizeof(float));
     step.sinks = put_on_gpu(gpu, &arrays[3], host->sinks, sizeof host->sinks);
     step.output = put_on_gpu(gpu, &arrays[4], host->output, output_bytes);
-    const tq_status status = tq_direct_run(host->cache, &step, (tq_handover){0});
+    const tq_status status = tq_direct_run(host->cache, &step, (tq_handover){});
     tq_gpu_download(gpu, host->output, step.output, output_bytes);
     for (int i = 0; i < COUNT(arrays); i++) {
         tq_gpu_release(gpu, &arrays[i]);
@@ -43,7 +43,7 @@ void step_directly(rig *host, const int32_t *cells) {
 
 tq_half *rig_decode(rig *host, tq_side side, int cells) {
     tq_cache *cache = host->cache;
-    tq_half *rows = fresh(NULL, (size_t)cells * row_size(host, side), sizeof *rows);
+    tq_half *rows = fresh(nullptr, (size_t)cells * row_size(host, side), sizeof *rows);
     const tq_transfer all = {.side = side, .count = cells, .rows = rows};
     assert_ok(tq_settle(cache));
     for (int first = 0; first < cells; first += TQ_TRANSFER_CELLS) {
@@ -66,7 +66,7 @@ int rig_window_cells(const rig *host, int sequence) {
 }
 
 static void check_pools(const tq_cache *cache, const int *frame_users) {
-    int *basis_users = fresh(NULL, (size_t)cache->basis_end, sizeof(int));
+    int *basis_users = fresh(nullptr, (size_t)cache->basis_end, sizeof(int));
     int frames = 0;
     int bases = 0;
     for (int frame = 1; frame < cache->frame_end; frame++) {
@@ -91,7 +91,7 @@ static void check_pools(const tq_cache *cache, const int *frame_users) {
 }
 
 void check_bookkeeping(const tq_cache *cache) {
-    int *frame_users = fresh(NULL, 1 + (size_t)cache->layout.frames, sizeof(int));
+    int *frame_users = fresh(nullptr, 1 + (size_t)cache->layout.frames, sizeof(int));
     int slots = 0;
     for (int slot = cache->oldest, older = TQ_NONE; slot != TQ_NONE; older = slot, slot = cache->slots[slot].newer) {
         assert_true(slot < cache->slot_count && slots++ < cache->slot_count);

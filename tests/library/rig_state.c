@@ -19,7 +19,7 @@ static void copy_stream(rig *host, int from, int to) {
     const int source = first_cell_of(host, from);
     const int target = first_cell_of(host, to);
     for (tq_side side = TQ_KEYS; side <= TQ_VALUES; side++) {
-        tq_half *rows = fresh(NULL, PIECE * row_size(host, side), sizeof *rows);
+        tq_half *rows = fresh(nullptr, PIECE * row_size(host, side), sizeof *rows);
         for (int done = 0; side <= last_side(host) && done < stream_cells(host); done += PIECE) {
             const int count = TQ_MIN(PIECE, stream_cells(host) - done);
             assert_ok(tq_cache_export(host->cache, side, source + done, count, rows));
@@ -48,7 +48,7 @@ void rig_share(rig *host, int from, int to) {
 
 void rig_shift(rig *host, int sequence, int first_position, int move, bool tell_cache) {
     const tq_config *config = &host->options.config;
-    int32_t *moves = fresh(NULL, (size_t)config->cells, sizeof *moves);
+    int32_t *moves = fresh(nullptr, (size_t)config->cells, sizeof *moves);
     for (int cell = 0; cell < config->cells; cell++) {
         if ((host->members[cell] >> sequence & 1) && host->positions[cell] >= first_position) {
             moves[cell] = move;
@@ -58,7 +58,7 @@ void rig_shift(rig *host, int sequence, int first_position, int move, bool tell_
     }
     host->next_position[sequence] += move;
     if (tell_cache) {
-        assert_ok(tq_cache_shift(host->cache, moves, &(tq_positions){config->rope, host->frequencies, NULL}));
+        assert_ok(tq_cache_shift(host->cache, moves, &(tq_positions){config->rope, host->frequencies, nullptr}));
     }
     free(moves);
 }
@@ -84,11 +84,11 @@ static void transfer(rig *host, int sequence, const saved_sequence *saved, bool 
 saved_sequence rig_save(rig *host, int sequence) {
     const size_t cells = (size_t)host->options.config.cells;
     saved_sequence saved = {.next_position = host->next_position[sequence],
-                            .positions = fresh(NULL, cells, sizeof(int))};
+                            .positions = fresh(nullptr, cells, sizeof(int))};
     for (tq_side side = TQ_KEYS; side <= TQ_VALUES; side++) {
         const size_t size = row_size(host, side);
-        saved.exact[side] = fresh(NULL, cells * size, sizeof(float));
-        saved.rows[side] = fresh(NULL, cells * size, sizeof(tq_half));
+        saved.exact[side] = fresh(nullptr, cells * size, sizeof(float));
+        saved.rows[side] = fresh(nullptr, cells * size, sizeof(tq_half));
         saved.count = 0;
         for (int cell = 0; cell < (int)cells; cell++) {
             if (host->members[cell] >> sequence & 1) {
@@ -130,5 +130,5 @@ void saved_free(saved_sequence *saved) {
     for (int i = 0; i < COUNT(arrays); i++) {
         free(arrays[i]);
     }
-    *saved = (saved_sequence){0};
+    *saved = (saved_sequence){};
 }

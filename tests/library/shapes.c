@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 decoded_rows decode_rows(rig *host) {
-    decoded_rows decoded = {0};
+    decoded_rows decoded = {};
     for (tq_side side = TQ_KEYS; side <= last_side(host); side++) {
         decoded.rows[side] = rig_decode(host, side, host->options.config.cells);
     }
@@ -24,8 +24,7 @@ void decoded_free(decoded_rows decoded) {
     free(decoded.rows[TQ_VALUES]);
 }
 
-void every_pair_of_types_agrees_with_the_reference(void **state) {
-    (void)state;
+void every_pair_of_types_agrees_with_the_reference(void **) {
     static const double limits[TQ_TYPE_COUNT] = {0.42, 0.32, 0.22, 0.17, 0.12, 0.02, 0.002};
     for (tq_type keys = 0; keys < TQ_TYPE_COUNT; keys++) {
         for (tq_type values = 0; values < TQ_TYPE_COUNT; values++) {
@@ -35,8 +34,7 @@ void every_pair_of_types_agrees_with_the_reference(void **state) {
     }
 }
 
-void every_head_size_agrees_with_the_reference(void **state) {
-    (void)state;
+void every_head_size_agrees_with_the_reference(void **) {
     static const int sizes[][2] = {{16, 16},   {32, 48},   {80, 80},   {96, 96},   {112, 112},
                                    {128, 128}, {192, 128}, {256, 256}, {512, 512}, {64, 768}};
     for (int i = 0; i < COUNT(sizes); i++) {
@@ -49,8 +47,7 @@ void every_head_size_agrees_with_the_reference(void **state) {
     }
 }
 
-void values_inside_keys_agree_with_the_reference(void **state) {
-    (void)state;
+void values_inside_keys_agree_with_the_reference(void **) {
     static const tq_type types[] = {TQ_TURBO3, TQ_TURBO3_5, TQ_Q8_0};
     for (int i = 0; i < COUNT(types); i++) {
         const tq_config config = {
@@ -59,8 +56,7 @@ void values_inside_keys_agree_with_the_reference(void **state) {
     }
 }
 
-void every_kind_of_mask_and_score_agrees_with_the_reference(void **state) {
-    (void)state;
+void every_kind_of_mask_and_score_agrees_with_the_reference(void **) {
     const rig_options cases[] = {
         {.softcap = 2},
         {.alibi_bias = 8, .gqa = 6},
@@ -103,7 +99,7 @@ static double error_beside_peaks(const char *engine, float gap, bool dense) {
         assert_ok(tq_cache_write(host->cache, TQ_KEYS, cell, (float[SIZE]){is_peak}));
         assert_ok(tq_cache_write(host->cache, TQ_VALUES, cell, value));
     }
-    assert_ok(tq_cache_observe(host->cache, NULL));
+    assert_ok(tq_cache_observe(host->cache, nullptr));
     assert_ok(tq_cache_seal(host->cache, alone));
     assert_ok(tq_mask_begin(host->mask, &(tq_mask_source){1, 1, SEEN, .first_cell = FIRST}));
     tq_mask_load(host->mask, alone);
@@ -111,7 +107,7 @@ static double error_beside_peaks(const char *engine, float gap, bool dense) {
     assert_ok(tq_attend(host->cache, &(tq_attention){host->mask, (float[SIZE]){1}, 1, .scale = gap, .output = output},
                         alone));
 
-    float expected[SIZE] = {0};
+    float expected[SIZE] = {};
     tq_half *values = rig_decode(host, TQ_VALUES, CELLS);
     const float total = (expf(gap) + TQ_TILE - 1) * SEEN / TQ_TILE;
     for (int i = FIRST * SIZE; i < (FIRST + SEEN) * SIZE; i++) {
@@ -122,10 +118,9 @@ static double error_beside_peaks(const char *engine, float gap, bool dense) {
     return relative_distance(output, expected, SIZE);
 }
 
-void many_small_weights_beside_a_peak_all_count(void **state) {
-    (void)state;
+void many_small_weights_beside_a_peak_all_count(void **) {
     const char *gpu = getenv("TEST_ENGINE");
-    for (int level = 0; gpu ? level == 0 : tq_engine_name(level) != NULL; level++) {
+    for (int level = 0; gpu ? level == 0 : tq_engine_name(level) != nullptr; level++) {
         for (int step = 0; step < 12; step++) {
             const char *engine = gpu ? gpu : tq_engine_name(level);
             assert_below(error_beside_peaks(engine, 3 + 0.6F * (float)step, true), 1.0 / 256);

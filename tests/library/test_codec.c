@@ -17,8 +17,7 @@ static double error_after(rig_options options, int tokens, int batch) {
     return error;
 }
 
-static void every_turbo_type_keeps_its_budget(void **state) {
-    (void)state;
+static void every_turbo_type_keeps_its_budget(void **) {
     for (tq_type type = TQ_TURBO2; type <= TQ_TURBO4; type++) {
         const double bits = 2 + (type - TQ_TURBO2) / 2.0;
         for (int heads = 1; heads <= 32; heads++) {
@@ -30,8 +29,7 @@ static void every_turbo_type_keeps_its_budget(void **state) {
     }
 }
 
-static void one_sequence_uses_no_more_than_its_size_counts(void **state) {
-    (void)state;
+static void one_sequence_uses_no_more_than_its_size_counts(void **) {
     rig *host = rig_create(
         (rig_options){.config = {TQ_TURBO3, TQ_TURBO3, .cells = 8192, .heads = 1}, .sequences = 1, .gqa = 1});
     rig_fill(host, 1, 3000, 500);
@@ -45,8 +43,7 @@ static void one_sequence_uses_no_more_than_its_size_counts(void **state) {
     rig_destroy(host);
 }
 
-static void error_falls_with_every_half_bit(void **state) {
-    (void)state;
+static void error_falls_with_every_half_bit(void **) {
     double before = 0.5;
     for (tq_type type = TQ_TURBO2; type < TQ_TYPE_COUNT; type++) {
         const double error = error_after((rig_options){.config = {.key_type = type, .value_type = type}}, 1000, 100);
@@ -55,8 +52,7 @@ static void error_falls_with_every_half_bit(void **state) {
     }
 }
 
-static void accuracy_does_not_depend_on_the_batch_size(void **state) {
-    (void)state;
+static void accuracy_does_not_depend_on_the_batch_size(void **) {
     const rig_options options = {.config = {.key_type = TQ_TURBO3, .value_type = TQ_TURBO3}};
     const double one_by_one = error_after(options, 1000, 1);
     static const int batches[] = {2, 9, 512, 1000};
@@ -65,8 +61,7 @@ static void accuracy_does_not_depend_on_the_batch_size(void **state) {
     }
 }
 
-static void outlier_channels_and_a_key_bias_cost_little(void **state) {
-    (void)state;
+static void outlier_channels_and_a_key_bias_cost_little(void **) {
     static const tq_type types[] = {TQ_TURBO2, TQ_TURBO3, TQ_TURBO4, TQ_Q8_0};
     static const int groups[] = {1, 4, 7, 16};
     for (int i = 0; i < COUNT(types) * COUNT(groups); i++) {
@@ -81,8 +76,7 @@ static void outlier_channels_and_a_key_bias_cost_little(void **state) {
     }
 }
 
-static void keys_and_values_of_any_size_keep_their_accuracy(void **state) {
-    (void)state;
+static void keys_and_values_of_any_size_keep_their_accuracy(void **) {
     static const float factors[] = {1e-3F, 1, 1000};
     for (int i = 0; i < COUNT(factors); i++) {
         rig *host = rig_create((rig_options){.config = {.key_type = TQ_TURBO4, .value_type = TQ_TURBO4}});
@@ -121,8 +115,7 @@ static double error_of_mean(int period, bool from_stock) {
 
 // The control has as many tokens, all different. With no noise, the error at a period p would be 800 / p times its
 // error. The noise doubles each value's squared error, and some of the error that is left is still common to all.
-static void the_errors_of_repeated_values_do_not_add_up(void **state) {
-    (void)state;
+static void the_errors_of_repeated_values_do_not_add_up(void **) {
     const double control = error_of_mean(0, false);
     for (int period = 1; period <= 3; period++) {
         assert_below(error_of_mean(period, false), control * 800 / period / 8);
@@ -131,19 +124,18 @@ static void the_errors_of_repeated_values_do_not_add_up(void **state) {
 }
 
 // The first keys keep their codes, and the last ones are read as well as in a small cache.
-static void a_cache_of_millions_of_cells_is_right_at_both_ends(void **state) {
-    (void)state;
+static void a_cache_of_millions_of_cells_is_right_at_both_ends(void **) {
     enum { SIZE = 16, CELLS = 3 << 20, BATCH = 4096, ROWS = 4099 };
     rig *host = rig_create((rig_options){.config = {.cells = 1, .heads = 1, .key_size = SIZE}});
     const tq_worker alone = {host->workspace, 0, 1};
-    tq_cache *cache = NULL;
+    tq_cache *cache = nullptr;
     assert_ok(tq_cache_create_for(&(tq_config){TQ_Q8_0, TQ_F16, CELLS, 1, SIZE, .value_size = SIZE}, 1, &cache));
     static float rows[ROWS][SIZE];
     static int32_t cells[BATCH];
     for (int i = 0; i < ROWS * SIZE; i++) {
         rows[i / SIZE][i % SIZE] = gaussian((uint64_t)i);
     }
-    double errors[2] = {0};
+    double errors[2] = {};
     for (int first = 0; first < CELLS; first += BATCH) {
         for (int i = 0; i < BATCH; i++) {
             cells[i] = first + i;
@@ -186,8 +178,7 @@ static void a_cache_of_millions_of_cells_is_right_at_both_ends(void **state) {
     rig_destroy(host);
 }
 
-static void an_odd_start_costs_nothing_lasting(void **state) {
-    (void)state;
+static void an_odd_start_costs_nothing_lasting(void **) {
     const rig_options options = {.config = {TQ_TURBO3, TQ_TURBO3, .cells = 2048}};
     const double fresh = error_after(options, 1500, 50);
     static const int starts[] = {2, 500};
@@ -203,8 +194,7 @@ static void an_odd_start_costs_nothing_lasting(void **state) {
     }
 }
 
-static void cells_that_were_never_written_hold_zeros(void **state) {
-    (void)state;
+static void cells_that_were_never_written_hold_zeros(void **) {
     rig *host = rig_create((rig_options){.config = {.key_type = TQ_TURBO4, .value_type = TQ_TURBO4}});
     rig_fill(host, 1, 600, 200);
     tq_cache_clear(host->cache);
@@ -215,8 +205,7 @@ static void cells_that_were_never_written_hold_zeros(void **state) {
     rig_destroy(host);
 }
 
-static void halves_convert_exactly(void **state) {
-    (void)state;
+static void halves_convert_exactly(void **) {
     for (int half = 0; half < 0x7C00; half++) {
         const float value = tq_half_to_float((tq_half)half);
         const float halfway = (value + (half == 0x7BFF ? 65536 : tq_half_to_float((tq_half)(half + 1)))) / 2;
@@ -226,21 +215,19 @@ static void halves_convert_exactly(void **state) {
     assert_true(tq_half_to_float(0x3C00) == 1 && isinf(tq_half_to_float(0x7C00)) && isnan(tq_half_to_float(0x7E00)));
 }
 
-static void type_names_are_read_as_people_and_logs_spell_them(void **state) {
-    (void)state;
+static void type_names_are_read_as_people_and_logs_spell_them(void **) {
     tq_type type = TQ_F16;
     assert_true(tq_type_parse("Turbo3_0", &type) == TQ_OK && type == TQ_TURBO3);
     assert_true(tq_type_parse("TURBO3.5", &type) == TQ_OK && type == TQ_TURBO3_5);
     assert_true(tq_type_parse("Q8_0", &type) == TQ_OK && type == TQ_Q8_0);
-    static const char *const wrong[] = {"turbo", "turbo5", "turbo30", "f16_0", "", NULL};
+    static const char *const wrong[] = {"turbo", "turbo5", "turbo30", "f16_0", "", nullptr};
     for (int i = 0; i < COUNT(wrong); i++) {
         assert_int_equal(tq_type_parse(wrong[i], &type), TQ_ERROR_ARGUMENT);
     }
 }
 
-static void bad_arguments_are_errors_that_change_nothing(void **state) {
-    (void)state;
-    tq_cache *cache = NULL;
+static void bad_arguments_are_errors_that_change_nothing(void **) {
+    tq_cache *cache = nullptr;
     assert_int_equal(tq_cache_create(&(tq_config){.cells = 8, .heads = 1, .key_size = 72, .value_size = 64}, &cache),
                      TQ_ERROR_SHAPE);
     assert_int_equal(
@@ -255,7 +242,7 @@ static void bad_arguments_are_errors_that_change_nothing(void **state) {
     rig *host = rig_create((rig_options){.config = {.key_type = TQ_TURBO3, .value_type = TQ_TURBO3}});
     rig_fill(host, 1, 400, 100);
     const double before = rig_probe_error(host, 0);
-    tq_half row[128] = {0};
+    tq_half row[128] = {};
     tq_attention attention = host->attention;
     attention.heads = 3;
     assert_int_equal(tq_attend(host->cache, &attention, (tq_worker){host->workspace, 0, 1}), TQ_ERROR_ARGUMENT);
@@ -286,5 +273,5 @@ int main(void) {
         cmocka_unit_test(type_names_are_read_as_people_and_logs_spell_them),
         cmocka_unit_test(bad_arguments_are_errors_that_change_nothing),
     };
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    return cmocka_run_group_tests(tests, nullptr, nullptr);
 }

@@ -58,8 +58,7 @@ void check_case(rig_options options, double error_limit) {
     rig_destroy(host);
 }
 
-static void any_number_of_workers_gives_the_same_result_in_even_shares(void **state) {
-    (void)state;
+static void any_number_of_workers_gives_the_same_result_in_even_shares(void **) {
     rig *host = rig_create((rig_options){.config = {TQ_TURBO3, TQ_TURBO3, .cells = 1 << 17, .dense_values = true}});
     // The mask's span is the whole cache, so the tokens are spread through it for every share to get some.
     for (int cell = 0; cell < host->options.config.cells; cell++) {
@@ -88,8 +87,7 @@ static void any_number_of_workers_gives_the_same_result_in_even_shares(void **st
     rig_destroy(host);
 }
 
-static void skipped_values_stay_within_the_stated_share(void **state) {
-    (void)state;
+static void skipped_values_stay_within_the_stated_share(void **) {
     rig *host = rig_create((rig_options){.config = {TQ_TURBO3, TQ_TURBO3, .cells = 2048}, .alibi_bias = 8});
     rig_fill(host, 1, 2000, 250);
     rig_probe(host, 0, 8);
@@ -109,7 +107,7 @@ int main(void) {
         cmocka_unit_test(any_number_of_workers_gives_the_same_result_in_even_shares),
         cmocka_unit_test(skipped_values_stay_within_the_stated_share),
     };
-    const int failures = cmocka_run_group_tests(tests, NULL, NULL);
+    const int failures = cmocka_run_group_tests(tests, nullptr, nullptr);
     for (int i = 0; tq_engine_name(i); i++) {
         print_message("engine %-8s %7.1f ms of attention\n", tq_engine_name(i), seconds[i] * 1e3);
     }

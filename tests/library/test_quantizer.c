@@ -30,7 +30,7 @@ static void make_unit_vector(uint64_t seed, int size, float *vector) {
 // Returns the coded product with `query`.
 static float round_trip(tq_quantizer_kind kind, int size, int bits, uint64_t seed, const float *vector,
                         const float *query, float *decoded) {
-    tq_quantizer *quantizer = NULL;
+    tq_quantizer *quantizer = nullptr;
     float product = 0;
     assert_ok(tq_quantizer_create(kind, size, bits, seed, &quantizer));
     uint8_t *code = malloc(tq_quantizer_code_bytes(quantizer));
@@ -57,8 +57,7 @@ static double mean_squared_error(tq_quantizer_kind kind, int size, int bits) {
     return total / trials;
 }
 
-static void squared_error_is_the_papers_in_any_dimension(void **state) {
-    (void)state;
+static void squared_error_is_the_papers_in_any_dimension(void **) {
     static const int sizes[] = {1, 3, 17, 64, 100, 255, 1000, LARGEST};
     for (int bits = 1; bits <= 4; bits++) {
         for (int i = 0; i < COUNT(sizes); i++) {
@@ -70,8 +69,7 @@ static void squared_error_is_the_papers_in_any_dimension(void **state) {
 }
 
 // For a random unit query, the product's variance times the dimension is the vector's squared error.
-static void product_error_is_at_most_the_papers(void **state) {
-    (void)state;
+static void product_error_is_at_most_the_papers(void **) {
     for (int bits = 1; bits <= 4; bits++) {
         assert_below(mean_squared_error(TQ_QUANTIZER_INNER_PRODUCT, 64, bits), PRODUCT_FIGURES[bits]);
         assert_below(mean_squared_error(TQ_QUANTIZER_INNER_PRODUCT, 1000, bits), PRODUCT_FIGURES[bits]);
@@ -99,16 +97,14 @@ static double bias_of(tq_quantizer_kind kind, int bits) {
     return fabs(sum) / sqrt(squares - sum * sum / TRIALS);
 }
 
-static void only_the_inner_product_kind_is_unbiased(void **state) {
-    (void)state;
+static void only_the_inner_product_kind_is_unbiased(void **) {
     for (int bits = 1; bits <= 4; bits++) {
         assert_below(bias_of(TQ_QUANTIZER_INNER_PRODUCT, bits), 3.5);
         assert_below(20, bias_of(TQ_QUANTIZER_MSE, bits));
     }
 }
 
-static void extreme_vectors_work_and_bad_ones_are_refused(void **state) {
-    (void)state;
+static void extreme_vectors_work_and_bad_ones_are_refused(void **) {
     static const float sizes[] = {1e-30F, 1e30F, 0};
     float query[64];
     float vector[64];
@@ -121,7 +117,7 @@ static void extreme_vectors_work_and_bad_ones_are_refused(void **state) {
         round_trip(TQ_QUANTIZER_INNER_PRODUCT, 64, 4, 0, vector, query, decoded);
         assert_below(sizes[k] > 0 ? relative_distance(decoded, vector, 64) : dot(decoded, decoded, 64) * 1e30, 0.2);
     }
-    tq_quantizer *quantizer = NULL;
+    tq_quantizer *quantizer = nullptr;
     uint8_t code[64];
     assert_int_equal(tq_quantizer_create(TQ_QUANTIZER_MSE, 64, 5, 0, &quantizer), TQ_ERROR_ARGUMENT);
     assert_int_equal(tq_quantizer_create(TQ_QUANTIZER_MSE, 0, 2, 0, &quantizer), TQ_ERROR_ARGUMENT);
@@ -138,5 +134,5 @@ int main(void) {
         cmocka_unit_test(only_the_inner_product_kind_is_unbiased),
         cmocka_unit_test(extreme_vectors_work_and_bad_ones_are_refused),
     };
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    return cmocka_run_group_tests(tests, nullptr, nullptr);
 }

@@ -45,7 +45,7 @@ static int up_to(run *self, int most) {
 
 static int setting(const char *name, int usual) {
     const char *text = getenv(name);
-    return text ? (int)strtol(text, NULL, 10) : usual;
+    return text ? (int)strtol(text, nullptr, 10) : usual;
 }
 
 static int room_for(const rig *host, int sequence) {
@@ -142,7 +142,7 @@ static void check_rows(run *self) {
     for (int cell = 0; cell < cells; cell++) {
         history *past = &self->cells[cell];
         if (!host->members[cell]) {
-            *past = (history){0};
+            *past = (history){};
             continue;
         }
         past->is_known = true;
@@ -194,7 +194,7 @@ static void clear(run *self, int sequence) {
     self->host->next_position[sequence] = 0;
     for (int cell = 0; cell < self->host->options.config.cells; cell++) {
         if (!self->host->members[cell]) {
-            self->cells[cell] = (history){0};
+            self->cells[cell] = (history){};
         }
     }
 }
@@ -330,9 +330,9 @@ static void check_that_history_has_no_say(run *self) {
 
 static run run_with(rig_options options, int sequences, uint64_t seed) {
     run self = {.host = rig_create(options), .seed = seed << 40, .sequences = sequences};
-    self.cells = fresh(NULL, (size_t)options.config.cells, sizeof *self.cells);
+    self.cells = fresh(nullptr, (size_t)options.config.cells, sizeof *self.cells);
     for (tq_side side = TQ_KEYS; side <= TQ_VALUES; side++) {
-        self.held[side] = fresh(NULL, (size_t)options.config.cells * row_size(self.host, side), sizeof(float));
+        self.held[side] = fresh(nullptr, (size_t)options.config.cells * row_size(self.host, side), sizeof(float));
     }
     measure_usual_errors(&self, options);
     for (int i = 0; i < setting("TEST_OPERATIONS", 400); i++) {
@@ -372,8 +372,7 @@ static rig_options options_for(uint64_t seed, int cells, int sequences) {
 }
 
 // Only keys whose frames were saved with too few rows may be coded again. Roll-backs and holes make many of those here.
-static void with_a_window_for_each_sequence_rows_keep_their_codes(void **state) {
-    (void)state;
+static void with_a_window_for_each_sequence_rows_keep_their_codes(void **) {
     for (uint64_t seed = 0; seed < (uint64_t)setting("TEST_SEEDS", 3); seed++) {
         const int sequences = seed % 2 ? 4 : 12;
         rig_options streams = options_for(seed, sequences * 500, sequences);
@@ -386,8 +385,7 @@ static void with_a_window_for_each_sequence_rows_keep_their_codes(void **state) 
     }
 }
 
-static void with_128_sequences_in_tables_for_one_every_limit_is_met_and_nothing_fails(void **state) {
-    (void)state;
+static void with_128_sequences_in_tables_for_one_every_limit_is_met_and_nothing_fails(void **) {
     bool reached[3] = {false};
     for (uint64_t seed = 0; seed < (uint64_t)setting("TEST_SEEDS", 3); seed++) {
         rig_options streams = options_for(seed, RIG_SEQUENCES * (seed % 2 ? 40 : 128), 1);
@@ -406,5 +404,5 @@ int main(void) {
         cmocka_unit_test(with_a_window_for_each_sequence_rows_keep_their_codes),
         cmocka_unit_test(with_128_sequences_in_tables_for_one_every_limit_is_met_and_nothing_fails),
     };
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    return cmocka_run_group_tests(tests, nullptr, nullptr);
 }

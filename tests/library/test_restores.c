@@ -40,8 +40,7 @@ static double row_error(rig *host, int sequence, tq_side side) {
     return error / energy;
 }
 
-static void restores_in_new_caches_and_other_cells_do_not_drift(void **state) {
-    (void)state;
+static void restores_in_new_caches_and_other_cells_do_not_drift(void **) {
     for (int i = 0; i < COUNT(SHAPES); i++) {
         rig *host = rig_create(SHAPES[i]);
         rig_fill(host, 1, 600, 100);
@@ -71,8 +70,7 @@ static void restores_in_new_caches_and_other_cells_do_not_drift(void **state) {
 }
 
 // Every row comes in a call of its own, both ways.
-static void scattered_rows_find_their_codes(void **state) {
-    (void)state;
+static void scattered_rows_find_their_codes(void **) {
     for (int i = 0; i < COUNT(SHAPES); i++) {
         rig *host = rig_create(SHAPES[i]);
         rig_fill(host, 3, 450, 25);
@@ -90,8 +88,7 @@ static void scattered_rows_find_their_codes(void **state) {
     }
 }
 
-static void a_chat_that_is_restored_at_every_turn_is_as_accurate_as_one_that_is_not(void **state) {
-    (void)state;
+static void a_chat_that_is_restored_at_every_turn_is_as_accurate_as_one_that_is_not(void **) {
     double errors[2];
     for (int restores = 0; restores < 2; restores++) {
         rig *host = rig_create((rig_options){.config = {TQ_TURBO3, TQ_TURBO3, .cells = 4096}, .sequences = 1});
@@ -108,8 +105,7 @@ static void a_chat_that_is_restored_at_every_turn_is_as_accurate_as_one_that_is_
 }
 
 // Too few rows of the last frame are left to carry it.
-static void a_frame_that_cannot_travel_costs_one_more_coding_at_most(void **state) {
-    (void)state;
+static void a_frame_that_cannot_travel_costs_one_more_coding_at_most(void **) {
     for (int kept = 5; kept < 200; kept += 13) {
         rig *host = rig_create((rig_options){.config = {.key_type = TQ_TURBO3, .value_type = TQ_TURBO3}});
         rig_fill(host, 1, 500, 100);
@@ -130,8 +126,7 @@ static void a_frame_that_cannot_travel_costs_one_more_coding_at_most(void **stat
 }
 
 // The bystanders' cells held other values before, and the cache has more sequences than windows.
-static void an_import_gives_no_other_sequence_wrong_rows(void **state) {
-    (void)state;
+static void an_import_gives_no_other_sequence_wrong_rows(void **) {
     rig *host =
         rig_create((rig_options){.config = {TQ_TURBO3, TQ_TURBO3, .cells = 4096}, .sequences = 4, .cell_lists = true});
     rig_fill(host, only(8), 600, 200);
@@ -151,8 +146,7 @@ static void an_import_gives_no_other_sequence_wrong_rows(void **state) {
     rig_destroy(host);
 }
 
-static void a_save_changes_nothing_and_neither_does_a_restore_that_has_room(void **state) {
-    (void)state;
+static void a_save_changes_nothing_and_neither_does_a_restore_that_has_room(void **) {
     rig *host = rig_create((rig_options){.config = {TQ_TURBO3, TQ_TURBO3, .cells = 2048}, .cell_lists = true});
     rig_fill(host, 3, 500, 50);
     assert_ok(tq_settle(host->cache));
@@ -170,8 +164,7 @@ static void a_save_changes_nothing_and_neither_does_a_restore_that_has_room(void
 }
 
 // llama.cpp's own tests ask for this.
-static void a_sequence_that_is_all_in_the_window_comes_back_bit_for_bit(void **state) {
-    (void)state;
+static void a_sequence_that_is_all_in_the_window_comes_back_bit_for_bit(void **) {
     for (int i = 0; i < COUNT(SHAPES); i++) {
         rig *host = rig_create(SHAPES[i]);
         rig_fill(host, 1, 60, 20);
@@ -186,8 +179,7 @@ static void a_sequence_that_is_all_in_the_window_comes_back_bit_for_bit(void **s
     }
 }
 
-static void hundreds_of_restores_with_no_step_between_them_fit_the_budget(void **state) {
-    (void)state;
+static void hundreds_of_restores_with_no_step_between_them_fit_the_budget(void **) {
     enum { CELLS = 512 };
     rig *host = rig_create(
         (rig_options){.config = {TQ_TURBO3, TQ_TURBO3, RIG_SEQUENCES * CELLS, .heads = 1}, .streams = RIG_SEQUENCES});
@@ -227,8 +219,7 @@ static void check_odd_rows(rig *host, const oddity *odd, const char *after) {
 
 // Another sequence takes the only window, so that all of these keys are sealed. turbo4's squared error is 0.007, and
 // the limit allows for three codings.
-static void odd_statistics_survive_a_save_a_restore_and_a_shift(void **state) {
-    (void)state;
+static void odd_statistics_survive_a_save_a_restore_and_a_shift(void **) {
     static const oddity oddities[] = {
         {"one key", 1, 1, 1, 1, true},        {"five keys", 5, 1, 1, 1, true},
         {"equal keys", 300, 1, 0, 1, true},   {"zeros", 300, 0, 1, 0, true},
@@ -271,8 +262,7 @@ static void odd_statistics_survive_a_save_a_restore_and_a_shift(void **state) {
 }
 
 // A file may hold anything. These rows have valid labels around a basis that would send kernels out of bounds.
-static void a_saved_basis_that_is_not_one_is_never_used(void **state) {
-    (void)state;
+static void a_saved_basis_that_is_not_one_is_never_used(void **) {
     for (int damage = 0; damage < 3; damage++) {
         rig *host = rig_create((rig_options){.config = {.key_type = TQ_TURBO3, .value_type = TQ_TURBO3}});
         rig_fill(host, 1, 400, 100);
@@ -282,14 +272,14 @@ static void a_saved_basis_that_is_not_one_is_never_used(void **state) {
         const int used = host->cache->frames[tq_frame_of(host->cache, 100)].basis;
         const tq_basis basis = tq_basis_of(host->cache, used, 1);
         uint16_t *const places[] = {basis.order + 3, basis.widths + 1, basis.rungs};
-        uint8_t *bytes = fresh(NULL, sizes.bytes + sizes.whole_bytes[TQ_WHOLE_FRAME] + sizes.piece_bytes, 1);
+        uint8_t *bytes = fresh(nullptr, sizes.bytes + sizes.whole_bytes[TQ_WHOLE_FRAME] + sizes.piece_bytes, 1);
         uint8_t *frame = bytes + sizes.bytes;
         *places[damage] = 60000;
         const tq_frame_header header = {
             tq_hash_words(0, tq_basis_data(host->cache, used), sizes.whole_bytes[TQ_WHOLE_BASIS], UINT64_MAX), 0, 0};
         memcpy(frame, &header, sizeof header);
         for (int row = 0; row < TQ_ROWS_TO_STAND_ALONE; row++) {
-            uint8_t scales[2 * (2 + TQ_MAX_BANDS)] = {0};
+            uint8_t scales[2 * (2 + TQ_MAX_BANDS)] = {};
             const bool of_frame = row < sizes.pieces[TQ_WHOLE_FRAME];
             tq_label label = {TQ_FROM_SEALED, .kind = of_frame ? TQ_WHOLE_FRAME : TQ_WHOLE_BASIS,
                               .whole = (uint32_t)header.basis};
@@ -309,8 +299,7 @@ static void a_saved_basis_that_is_not_one_is_never_used(void **state) {
     }
 }
 
-static void labels_leave_a_large_bias_alone_and_move_other_numbers_by_little(void **state) {
-    (void)state;
+static void labels_leave_a_large_bias_alone_and_move_other_numbers_by_little(void **) {
     enum { LENGTH = 256, BYTES = 64 };
     tq_half row[LENGTH];
     float before[LENGTH];
@@ -328,8 +317,7 @@ static void labels_leave_a_large_bias_alone_and_move_other_numbers_by_little(voi
 }
 
 // Version 0.1.0 wrote this file, from the same rig: 200 keys and then their values, of which 120 were in the window.
-static void rows_in_slot_format_1_still_load(void **state) {
-    (void)state;
+static void rows_in_slot_format_1_still_load(void **) {
     enum { ROWS = 200, SIZE = 64 };
     rig *host = rig_create((rig_options){.config = {TQ_TURBO3, TQ_TURBO3, .heads = 1}});
     rig_fill(host, 1, ROWS, 50);
@@ -339,6 +327,7 @@ static void rows_in_slot_format_1_still_load(void **state) {
     double in_file[2];
     for (tq_side side = TQ_KEYS; side <= TQ_VALUES; side++) {
         static float rows[ROWS * SIZE];
+        // NOLINTNEXTLINE(clang-analyzer-unix.Stream): a failed assertion does not return
         assert_int_equal(fread(saved.rows[side], SIZE * sizeof(tq_half), ROWS, file), ROWS);
         host->cache->engine->widen(saved.rows[side], rows, ROWS * SIZE);
         in_file[side] = pow(relative_distance(rows, saved.exact[side], (size_t)ROWS * SIZE), 2);
@@ -356,8 +345,7 @@ static void rows_in_slot_format_1_still_load(void **state) {
     rig_destroy(host);
 }
 
-static void foreign_rows_cost_one_generation_at_most(void **state) {
-    (void)state;
+static void foreign_rows_cost_one_generation_at_most(void **) {
     static const tq_type sources[] = {TQ_F16, TQ_TURBO4, TQ_TURBO3};
     for (int i = 0; i < COUNT(sources); i++) {
         rig_options options = {
@@ -380,8 +368,7 @@ static void foreign_rows_cost_one_generation_at_most(void **state) {
     }
 }
 
-static void zero_rows_come_back_as_zeros(void **state) {
-    (void)state;
+static void zero_rows_come_back_as_zeros(void **) {
     rig *host = rig_create((rig_options){.config = {.key_type = TQ_TURBO3, .value_type = TQ_TURBO3}});
     rig_fill(host, 1, 400, 100);
     static tq_half rows[400 * 128];
@@ -399,7 +386,7 @@ static void zero_rows_come_back_as_zeros(void **state) {
 
 // An argument picks tests by a pattern.
 int main(int count, char **arguments) {
-    cmocka_set_test_filter(count > 1 ? arguments[1] : NULL);
+    cmocka_set_test_filter(count > 1 ? arguments[1] : nullptr);
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(restores_in_new_caches_and_other_cells_do_not_drift),
         cmocka_unit_test(scattered_rows_find_their_codes),
@@ -416,5 +403,5 @@ int main(int count, char **arguments) {
         cmocka_unit_test(foreign_rows_cost_one_generation_at_most),
         cmocka_unit_test(zero_rows_come_back_as_zeros),
     };
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    return cmocka_run_group_tests(tests, nullptr, nullptr);
 }

@@ -10,8 +10,7 @@ static void assert_has_a_window(const rig *host, int sequence) {
                     2 * host->cache->layout.window);
 }
 
-static void interleaved_sequences_are_as_accurate_as_alone(void **state) {
-    (void)state;
+static void interleaved_sequences_are_as_accurate_as_alone(void **) {
     rig *shared = rig_create(TURBO3);
     for (int sequence = 0; sequence < 4; sequence++) {
         shared->style[sequence] = sequence;
@@ -32,12 +31,11 @@ static void interleaved_sequences_are_as_accurate_as_alone(void **state) {
     rig_destroy(shared);
 }
 
-static void broken_or_huge_rows_never_reach_another_sequence(void **state) {
-    (void)state;
+static void broken_or_huge_rows_never_reach_another_sequence(void **) {
     static const float factors[][2] = {{1, 1}, {NAN, 1}, {1, NAN}, {INFINITY, INFINITY}, {3000, 3000}, {0, 0}};
     static const tq_type types[][2] = {{TQ_TURBO3, TQ_TURBO3}, {TQ_Q8_0, TQ_F16}, {TQ_F16, TQ_Q8_0}};
     for (int pair = 0; pair < COUNT(types); pair++) {
-        float *undisturbed = NULL;
+        float *undisturbed = nullptr;
         for (int i = 0; i < COUNT(factors); i++) {
             rig *host = rig_create((rig_options){.config = {.key_type = types[pair][0], .value_type = types[pair][1]}});
             host->key_factor[1] = factors[i][0];
@@ -53,8 +51,7 @@ static void broken_or_huge_rows_never_reach_another_sequence(void **state) {
     }
 }
 
-static void a_sealed_nan_still_shows_in_its_own_sequence(void **state) {
-    (void)state;
+static void a_sealed_nan_still_shows_in_its_own_sequence(void **) {
     for (tq_side side = TQ_KEYS; side <= TQ_VALUES; side++) {
         rig *host = rig_create(TURBO3);
         float *factor = side == TQ_KEYS ? host->key_factor : host->value_factor;
@@ -71,8 +68,7 @@ static void a_sealed_nan_still_shows_in_its_own_sequence(void **state) {
     }
 }
 
-static void copies_and_roll_backs_keep_their_windows(void **state) {
-    (void)state;
+static void copies_and_roll_backs_keep_their_windows(void **) {
     rig *host = rig_create(TURBO3);
     rig_fill(host, 1, 400, 100);
     rig_share(host, 0, 1);
@@ -91,8 +87,7 @@ static void copies_and_roll_backs_keep_their_windows(void **state) {
     rig_destroy(host);
 }
 
-static void a_token_that_draws_much_attention_stays_precise(void **state) {
-    (void)state;
+static void a_token_that_draws_much_attention_stays_precise(void **) {
     rig *host = rig_create((rig_options){.config = {.key_type = TQ_TURBO2, .value_type = TQ_TURBO2}, .query_bias = 4});
     rig_fill(host, 1, 200, 50);
     host->key_lift[0] = 20;
@@ -109,8 +104,7 @@ static void a_token_that_draws_much_attention_stays_precise(void **state) {
     rig_destroy(host);
 }
 
-static void abandoned_sequences_give_up_their_windows(void **state) {
-    (void)state;
+static void abandoned_sequences_give_up_their_windows(void **) {
     rig *host = rig_create((rig_options){.config = {TQ_TURBO3, TQ_TURBO3, .cells = 8192, .heads = 1}, .gqa = 1});
     for (int sequence = 0; sequence < 32; sequence++) {
         rig_step(host, only(sequence), 250);
@@ -122,8 +116,7 @@ static void abandoned_sequences_give_up_their_windows(void **state) {
     rig_destroy(host);
 }
 
-static void shifts_add_no_error_and_cannot_be_skipped(void **state) {
-    (void)state;
+static void shifts_add_no_error_and_cannot_be_skipped(void **) {
     const tq_config configs[] = {
         {TQ_TURBO2, .value_type = TQ_TURBO2},
         {TQ_TURBO4, TQ_TURBO4, .key_size = 80, .rope = {.size = 32, .halves = true}},
@@ -148,8 +141,7 @@ static void shifts_add_no_error_and_cannot_be_skipped(void **state) {
     }
 }
 
-static void running_out_of_frames_loses_no_cell(void **state) {
-    (void)state;
+static void running_out_of_frames_loses_no_cell(void **) {
     rig *host = rig_create((rig_options){.config = {.key_type = TQ_TURBO4, .value_type = TQ_TURBO4}});
     rig_fill(host, 1, 600, 100);
     for (int first = 4; first < 450; first += 2) {
@@ -162,8 +154,7 @@ static void running_out_of_frames_loses_no_cell(void **state) {
     rig_destroy(host);
 }
 
-static void any_number_of_sequences_stays_within_the_budget_and_windows_come_back(void **state) {
-    (void)state;
+static void any_number_of_sequences_stays_within_the_budget_and_windows_come_back(void **) {
     rig *host = rig_create(
         (rig_options){.config = {TQ_TURBO3, TQ_TURBO3, 8192, .heads = 1}, .sequences = 2, .cell_lists = true});
     rig_fill(host, 1, 300, 100);
@@ -184,8 +175,7 @@ static void any_number_of_sequences_stays_within_the_budget_and_windows_come_bac
     rig_destroy(host);
 }
 
-static void idle_sequences_keep_their_first_tokens_however_many_slots_there_are(void **state) {
-    (void)state;
+static void idle_sequences_keep_their_first_tokens_however_many_slots_there_are(void **) {
     rig *host = rig_create(
         (rig_options){.config = {TQ_TURBO3, TQ_TURBO3, 4096, .heads = 1}, .sequences = 8, .cell_lists = true});
     for (int sequence = 0; sequence < 90; sequence++) {
@@ -212,5 +202,5 @@ int main(void) {
         cmocka_unit_test(idle_sequences_keep_their_first_tokens_however_many_slots_there_are),
         cmocka_unit_test(running_out_of_frames_loses_no_cell),
     };
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    return cmocka_run_group_tests(tests, nullptr, nullptr);
 }

@@ -28,8 +28,7 @@ static void round_trip(const tq_engine *engine, tq_weight_type type, float size,
 }
 
 // The blocks are those that TheTom/llama-cpp-turboquant writes for this input.
-static void the_forks_blocks_decode_by_the_formats_definition(void **state) {
-    (void)state;
+static void the_forks_blocks_decode_by_the_formats_definition(void **) {
     static const char *const blocks[] = {"4c38c938926666e3282ee3b29604374e",
                                          "4038a13854659c73879784369636a68a19699656"};
     for (tq_weight_type type = 0; type < TQ_WEIGHT_TYPES; type++) {
@@ -37,9 +36,9 @@ static void the_forks_blocks_decode_by_the_formats_definition(void **state) {
         uint8_t written[LARGEST_BLOCK];
         float input[TQ_BLOCK];
         float values[TQ_BLOCK];
-        float expected[TQ_BLOCK] = {0};
+        float expected[TQ_BLOCK] = {};
         for (size_t i = 0; i < tq_block_bytes(type); i++) {
-            bytes[i] = (uint8_t)strtol((char[]){blocks[type][2 * i], blocks[type][2 * i + 1], 0}, NULL, 16);
+            bytes[i] = (uint8_t)strtol((char[]){blocks[type][2 * i], blocks[type][2 * i + 1], 0}, nullptr, 16);
         }
         for (int j = 0; j < TQ_BLOCK; j++) {
             int index = 0;
@@ -66,31 +65,29 @@ static void the_forks_blocks_decode_by_the_formats_definition(void **state) {
     }
 }
 
-static void every_engine_encodes_better_than_the_forks_method(void **state) {
-    (void)state;
+static void every_engine_encodes_better_than_the_forks_method(void **) {
     // Its squared error on a Gaussian, as measured on a real model's rotated weights.
     static const double forks[] = {0.0226, 0.00526};
     static const float sizes[] = {1e-3F, 1, 1000};
     for (int i = 0; engine_at(i); i++) {
         for (tq_weight_type type = 0; type < TQ_WEIGHT_TYPES; type++) {
-            round_trip(engine_at(i), type, sizes[(i + type) % 3], NULL);
+            round_trip(engine_at(i), type, sizes[(i + type) % 3], nullptr);
             assert_below(pow(relative_distance(decoded, weights, VALUES), 2), 0.92 * forks[type]);
-            round_trip(engine_at(i), type, 0, NULL);
+            round_trip(engine_at(i), type, 0, nullptr);
             assert_true(engine_at(i)->dot(decoded, decoded, VALUES) == 0);
         }
     }
 }
 
-static void importance_moves_error_away_from_the_columns_that_matter(void **state) {
-    (void)state;
+static void importance_moves_error_away_from_the_columns_that_matter(void **) {
     float importance[COLUMNS];
     for (int i = 0; i < COLUMNS; i++) {
         importance[i] = i % 13 ? 1 : 100;
     }
     for (int i = 0; engine_at(i); i++) {
-        double errors[2] = {0};
+        double errors[2] = {};
         for (int weighed = 0; weighed < 2; weighed++) {
-            round_trip(engine_at(i), (tq_weight_type)(i % 2), 1, weighed ? importance : NULL);
+            round_trip(engine_at(i), (tq_weight_type)(i % 2), 1, weighed ? importance : nullptr);
             for (int k = 0; k < VALUES; k++) {
                 errors[weighed] += importance[k % COLUMNS] * pow(decoded[k] - weights[k], 2);
             }
@@ -102,7 +99,7 @@ static void importance_moves_error_away_from_the_columns_that_matter(void **stat
 static void check_group(const tq_engine *engine, tq_weight_type type, size_t first_row, size_t rows) {
     static float inputs[INPUTS][COLUMNS];
     static uint32_t prepared[INPUTS][BLOCKS * TQ_INPUT_WORDS];
-    static _Alignas(64) uint8_t packed[TQ_GROUP * (BLOCKS * LARGEST_BLOCK + sizeof(uint32_t))];
+    static alignas(64) uint8_t packed[TQ_GROUP * (BLOCKS * LARGEST_BLOCK + sizeof(uint32_t))];
     const uint32_t *pointers[INPUTS];
     for (int i = 0; i < INPUTS; i++) {
         for (int k = 0; k < COLUMNS; k++) {
@@ -129,10 +126,9 @@ static void check_group(const tq_engine *engine, tq_weight_type type, size_t fir
     assert_below(relative_distance(found, expected, rows * INPUTS), 0.015);
 }
 
-static void every_engine_multiplies_as_floats_do(void **state) {
-    (void)state;
+static void every_engine_multiplies_as_floats_do(void **) {
     for (tq_weight_type type = 0; type < TQ_WEIGHT_TYPES; type++) {
-        round_trip(engine_at(0), type, 0.02F, NULL);
+        round_trip(engine_at(0), type, 0.02F, nullptr);
         for (int i = 0; engine_at(i); i++) {
             const clock_t start = clock();
             for (size_t row = 0; row < ROWS; row += TQ_GROUP) {
@@ -144,8 +140,7 @@ static void every_engine_multiplies_as_floats_do(void **state) {
     }
 }
 
-static void the_numbering_of_types_is_told_from_sizes(void **state) {
-    (void)state;
+static void the_numbering_of_types_is_told_from_sizes(void **) {
     static const struct {
         uint32_t ids[2];
         uint64_t block_bytes[2];
@@ -153,7 +148,7 @@ static void the_numbering_of_types_is_told_from_sizes(void **state) {
     } cases[] = {
         {{44, 45}, {16, 20}, {45, 46}}, {{45, 46}, {16, 20}, {45, 46}}, {{46, 47}, {16, 20}, {45, 46}},
         {{45, 8}, {20, 34}, {46, 8}},   {{46, 8}, {16, 34}, {45, 8}},   {{47, 46}, {9, 20}, {42, 46}},
-        {{45, 45}, {16, 20}, {0}},      {{45, 8}, {18, 34}, {0}},       {{48, 46}, {20, 20}, {0}},
+        {{45, 45}, {16, 20}, {}},       {{45, 8}, {18, 34}, {}},        {{48, 46}, {20, 20}, {}},
     };
     for (int i = 0; i < COUNT(cases); i++) {
         gguf_tensor tensors[2];
@@ -178,5 +173,5 @@ int main(void) {
         cmocka_unit_test(every_engine_multiplies_as_floats_do),
         cmocka_unit_test(the_numbering_of_types_is_told_from_sizes),
     };
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    return cmocka_run_group_tests(tests, nullptr, nullptr);
 }

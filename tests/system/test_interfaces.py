@@ -58,7 +58,7 @@ def test_the_newest_layout_matches_the_pinned_host():
 @pytest.mark.parametrize("runtime", ["CUDA", "HIP", "OPENCL"])
 def test_a_gpu_runtime_is_declared_as_its_maker_does(runtime):
     includes = [f"-I{CUDA}/include"] if runtime == "CUDA" else []
-    assert compiles("c++", "tests/gpu/api_check.cpp", "-std=c++17", f"-DCHECK_{runtime}", *includes)
+    assert compiles("c++", "tests/gpu/api_check.cpp", "-std=c++23", f"-DCHECK_{runtime}", *includes)
 
 
 def test_nvidias_own_run_time_compiler_takes_the_kernels(tiny, tmp_path):

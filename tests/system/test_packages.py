@@ -79,7 +79,7 @@ def test_the_c_example_builds_with_pkg_config_and_with_cmake(tarball, tmp_path):
     call(
         "sh",
         "-c",
-        'eval "cc \\"\\$0\\" $(pkg-config --cflags --libs turboquant)"',
+        'eval "cc -std=c11 \\"\\$0\\" $(pkg-config --cflags --libs turboquant)"',
         examples / "attend.c",
         cwd=tmp_path,
         env=variables,

@@ -36,7 +36,7 @@ static void remove_temporary_files(void) {
 static void clean_up_and_end(int number) {
     if (running_child > 0) {
         kill(running_child, SIGKILL);
-        waitpid(running_child, NULL, 0);
+        waitpid(running_child, nullptr, 0);
     }
     remove_temporary_files();
     signal(number, SIG_DFL);
@@ -73,14 +73,14 @@ char *os_own_path(void) {
 #ifdef __APPLE__
     char path[PATH_MAX];
     uint32_t size = sizeof path;
-    return _NSGetExecutablePath(path, &size) == 0 ? realpath(path, NULL) : NULL;
+    return _NSGetExecutablePath(path, &size) == 0 ? realpath(path, nullptr) : nullptr;
 #else
-    return realpath("/proc/self/exe", NULL);
+    return realpath("/proc/self/exe", nullptr);
 #endif
 }
 
 char *os_absolute_path(const char *path) {
-    return realpath(path, NULL);
+    return realpath(path, nullptr);
 }
 
 bool os_make_folder(const char *path) {
@@ -108,17 +108,17 @@ static void close_quietly(int file) {
 
 const void *os_map(const char *path, size_t size) {
     const int file = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-    void *data = file >= 0 ? mmap(NULL, size, PROT_READ, MAP_PRIVATE, file, 0) : MAP_FAILED;
+    void *data = file >= 0 ? mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file, 0) : MAP_FAILED;
     close_quietly(file);
-    return data == MAP_FAILED ? NULL : data;
+    return data == MAP_FAILED ? nullptr : data;
 }
 
 char *os_private_path(const char *target) {
     const int file = open(target, O_RDONLY | O_CLOEXEC);
     const int inherited = file >= 0 ? fcntl(file, F_DUPFD, FIRST_INHERITED) : -1;
     close_quietly(file);
-    char *path = NULL;
-    return inherited >= 0 && asprintf(&path, "/dev/fd/%d", inherited) >= 0 ? path : NULL;
+    char *path = nullptr;
+    return inherited >= 0 && asprintf(&path, "/dev/fd/%d", inherited) >= 0 ? path : nullptr;
 }
 
 bool os_link(const char *path, const char *target) {
@@ -189,7 +189,10 @@ bool os_start(char *const *command, bool with_errors, os_child *child) {
     }
     if (process == 0) {
         temporary_count = 0;
-        dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
+        const int nothing = open("/dev/null", O_RDONLY | O_CLOEXEC);
+        if (nothing >= 0) {
+            dup2(nothing, STDIN_FILENO);
+        }
         dup2(ends[1], STDOUT_FILENO);
         dup2(with_errors ? ends[1] : STDERR_FILENO, STDERR_FILENO);
         close(ends[0]);
@@ -226,11 +229,11 @@ void *os_pattern(const char *text) {
     regex_t *pattern = malloc(sizeof *pattern);
     if (pattern && regcomp(pattern, text, REG_EXTENDED | REG_ICASE | REG_NOSUB) != 0) {
         free(pattern);
-        return NULL;
+        return nullptr;
     }
     return pattern;
 }
 
 bool os_matches(const void *pattern, const char *text) {
-    return regexec(pattern, text, 0, NULL, 0) == 0;
+    return regexec(pattern, text, 0, nullptr, 0) == 0;
 }

@@ -15,15 +15,15 @@
 
 static void *map(void *place, size_t bytes, int flags) {
     void *start = mmap(place, bytes ? bytes : 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON | flags, -1, 0);
-    return start == MAP_FAILED ? NULL : start;
+    return start == MAP_FAILED ? nullptr : start;
 }
 
 void *tq_pages_allocate(size_t bytes) {
-    return map(NULL, bytes, 0);
+    return map(nullptr, bytes, 0);
 }
 
 void *tq_pages_reserve(size_t bytes) {
-    void *start = map(NULL, bytes, MAP_NORESERVE);
+    void *start = map(nullptr, bytes, MAP_NORESERVE);
 #ifdef MADV_NOHUGEPAGE
     if (start) {
         // One huge page would outweigh what most of these ranges ever hold.
@@ -76,7 +76,7 @@ bool tq_has_arm_dot_products(void) {
 #if defined(__APPLE__)
     int present = 0;
     size_t size = sizeof present;
-    return sysctlbyname("hw.optional.arm.FEAT_DotProd", &present, &size, NULL, 0) == 0 && present;
+    return sysctlbyname("hw.optional.arm.FEAT_DotProd", &present, &size, nullptr, 0) == 0 && present;
 #elif defined(__aarch64__)
     return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
 #else

@@ -31,15 +31,15 @@ static bool succeeded(BOOL result) {
 }
 
 static HANDLE open_existing(const char *path, DWORD access) {
-    HANDLE file = CreateFileA(path, access, FILE_SHARE_READ | FILE_SHARE_WRITE | FILE_SHARE_DELETE, NULL, OPEN_EXISTING,
-                              FILE_FLAG_BACKUP_SEMANTICS, NULL);
-    return succeeded(file != INVALID_HANDLE_VALUE) ? file : NULL;
+    HANDLE file = CreateFileA(path, access, FILE_SHARE_READ | FILE_SHARE_WRITE | FILE_SHARE_DELETE, nullptr,
+                              OPEN_EXISTING, FILE_FLAG_BACKUP_SEMANTICS, nullptr);
+    return succeeded(file != INVALID_HANDLE_VALUE) ? file : nullptr;
 }
 
 bool os_status(const char *path, os_file_status *status) {
     HANDLE file = open_existing(path, FILE_READ_ATTRIBUTES);
-    BY_HANDLE_FILE_INFORMATION found = {0};
-    FILE_BASIC_INFO times = {0};
+    BY_HANDLE_FILE_INFORMATION found = {};
+    FILE_BASIC_INFO times = {};
     if (!file) {
         return false;
     }
@@ -64,12 +64,12 @@ bool os_can_run(const char *path) {
 char *os_own_path(void) {
     static char path[LONGEST_PATH];
     const bool found =
-        GetModuleFileNameA(NULL, path, sizeof path) > 0 && GetShortPathNameA(path, path, sizeof path) > 0;
-    return succeeded(found) ? os_absolute_path(path) : NULL;
+        GetModuleFileNameA(nullptr, path, sizeof path) > 0 && GetShortPathNameA(path, path, sizeof path) > 0;
+    return succeeded(found) ? os_absolute_path(path) : nullptr;
 }
 
 char *os_absolute_path(const char *path) {
-    return _access(path, 0) == 0 ? _fullpath(NULL, path, 0) : NULL;
+    return _access(path, 0) == 0 ? _fullpath(nullptr, path, 0) : nullptr;
 }
 
 bool os_make_folder(const char *path) {
@@ -77,8 +77,8 @@ bool os_make_folder(const char *path) {
 }
 
 bool os_free_bytes(const char *folder, uint64_t *bytes) {
-    ULARGE_INTEGER available = {0};
-    const bool found = succeeded(GetDiskFreeSpaceExA(folder, &available, NULL, NULL));
+    ULARGE_INTEGER available = {};
+    const bool found = succeeded(GetDiskFreeSpaceExA(folder, &available, nullptr, nullptr));
     *bytes = available.QuadPart;
     return found;
 }
@@ -89,18 +89,17 @@ bool os_remove(const char *path) {
 
 const void *os_map(const char *path, size_t size) {
     HANDLE file = open_existing(path, GENERIC_READ);
-    HANDLE mapping = file ? CreateFileMappingA(file, NULL, PAGE_READONLY, 0, 0, NULL) : NULL;
-    const void *data = mapping ? MapViewOfFile(mapping, FILE_MAP_READ, 0, 0, size) : NULL;
+    HANDLE mapping = file ? CreateFileMappingA(file, nullptr, PAGE_READONLY, 0, 0, nullptr) : nullptr;
+    const void *data = mapping ? MapViewOfFile(mapping, FILE_MAP_READ, 0, 0, size) : nullptr;
     succeeded(data || !file);
     CloseHandle(mapping);
     CloseHandle(file);
     return data;
 }
 
-char *os_private_path(const char *target) {
-    (void)target;
+char *os_private_path(const char *) {
     errno = ENOTSUP;
-    return NULL;
+    return nullptr;
 }
 
 bool os_link(const char *path, const char *target) {
@@ -113,8 +112,7 @@ static void remove_temporary_files(void) {
     }
 }
 
-static BOOL WINAPI clean_up(DWORD event) {
-    (void)event;
+static BOOL WINAPI clean_up(DWORD) {
     if (job) {
         TerminateJobObject(job, 1);
     }
@@ -140,7 +138,7 @@ bool os_make_temporary(char *path) {
 int os_open_sized(const char *path, uint64_t size) {
     HANDLE file = open_existing(path, GENERIC_WRITE);
     const bool sized =
-        file && succeeded(SetFilePointerEx(file, (LARGE_INTEGER){.QuadPart = (LONGLONG)size}, NULL, FILE_BEGIN) &&
+        file && succeeded(SetFilePointerEx(file, (LARGE_INTEGER){.QuadPart = (LONGLONG)size}, nullptr, FILE_BEGIN) &&
                           SetEndOfFile(file));
     return sized ? _open_osfhandle((intptr_t)file, 0) : -1;
 }
@@ -157,8 +155,7 @@ bool os_write_at(int file, uint64_t offset, const void *data, size_t size) {
     return true;
 }
 
-bool os_finish(int file, const char *from, const char *to, bool secret) {
-    (void)secret;
+bool os_finish(int file, const char *from, const char *to, bool) {
     return _commit(file) == 0 && _close(file) == 0 && succeeded(MoveFileExA(from, to, MOVEFILE_REPLACE_EXISTING));
 }
 
@@ -192,7 +189,7 @@ static HANDLE start(char *const *command, HANDLE input, HANDLE output, HANDLE er
     if (!job) {
         JOBOBJECT_EXTENDED_LIMIT_INFORMATION limits = {.BasicLimitInformation.LimitFlags =
                                                            JOB_OBJECT_LIMIT_KILL_ON_JOB_CLOSE};
-        job = CreateJobObjectA(NULL, NULL);
+        job = CreateJobObjectA(nullptr, nullptr);
         SetInformationJobObject(job, JobObjectExtendedLimitInformation, &limits, sizeof limits);
     }
     STARTUPINFOA setup = {.cb = sizeof setup,
@@ -200,10 +197,10 @@ static HANDLE start(char *const *command, HANDLE input, HANDLE output, HANDLE er
                           .hStdInput = input,
                           .hStdOutput = output,
                           .hStdError = errors};
-    PROCESS_INFORMATION made = {0};
+    PROCESS_INFORMATION made = {};
     char *line = command_line(command);
-    if (line &&
-        succeeded(CreateProcessA(command[0], line, NULL, NULL, TRUE, CREATE_SUSPENDED, NULL, NULL, &setup, &made))) {
+    if (line && succeeded(CreateProcessA(command[0], line, nullptr, nullptr, TRUE, CREATE_SUSPENDED, nullptr, nullptr,
+                                         &setup, &made))) {
         AssignProcessToJobObject(job, made.hProcess);
         ResumeThread(made.hThread);
         CloseHandle(made.hThread);
@@ -233,18 +230,18 @@ void os_become(char *const *command) {
 
 bool os_start(char *const *command, bool with_errors, os_child *child) {
     SECURITY_ATTRIBUTES inherited = {.nLength = sizeof inherited, .bInheritHandle = TRUE};
-    HANDLE reading = NULL;
-    HANDLE writing = NULL;
+    HANDLE reading = nullptr;
+    HANDLE writing = nullptr;
     if (!succeeded(CreatePipe(&reading, &writing, &inherited, 0))) {
         return false;
     }
     SetHandleInformation(reading, HANDLE_FLAG_INHERIT, 0);
-    HANDLE nothing = CreateFileA("NUL", GENERIC_READ, FILE_SHARE_READ, &inherited, OPEN_EXISTING, 0, NULL);
+    HANDLE nothing = CreateFileA("NUL", GENERIC_READ, FILE_SHARE_READ, &inherited, OPEN_EXISTING, 0, nullptr);
     HANDLE process = start(command, nothing, writing, with_errors ? writing : GetStdHandle(STD_ERROR_HANDLE));
     CloseHandle(nothing);
     CloseHandle(writing);
     *child = (os_child){(intptr_t)process, _open_osfhandle((intptr_t)reading, _O_RDONLY | _O_TEXT)};
-    return process != NULL;
+    return process != nullptr;
 }
 
 int os_wait(os_child child) {
@@ -261,7 +258,7 @@ int os_processor_count(void) {
 
 // The C library has no regular expressions. A dot stands for itself, with or without a backslash.
 void *os_pattern(const char *text) {
-    char *plain = strpbrk(text, "^$*+?()[]{}|") ? NULL : calloc(strlen(text) + 1, 1);
+    char *plain = strpbrk(text, "^$*+?()[]{}|") ? nullptr : calloc(strlen(text) + 1, 1);
     for (char *end = plain; plain && *text; text++) {
         *end = (char)tolower((unsigned char)*text);
         end += text[0] != '\\' || text[1] != '.';

@@ -8,7 +8,7 @@ enum { PAGE_BYTES = 4096, FEATURE_ARM_DOT_PRODUCTS = 43 };
 
 // Committed pages count against the page file, but take no memory until they are touched.
 void *tq_pages_allocate(size_t bytes) {
-    return VirtualAlloc(NULL, bytes ? bytes : 1, MEM_RESERVE | MEM_COMMIT, PAGE_READWRITE);
+    return VirtualAlloc(nullptr, bytes ? bytes : 1, MEM_RESERVE | MEM_COMMIT, PAGE_READWRITE);
 }
 
 void *tq_pages_reserve(size_t bytes) {
@@ -30,8 +30,7 @@ void tq_pages_discard(void *start, size_t bytes) {
     tq_zero_around(start, bytes, first, zeroed ? whole : 0);
 }
 
-void tq_pages_free(void *start, size_t bytes) {
-    (void)bytes;
+void tq_pages_free(void *start, size_t) {
     if (start) {
         VirtualFree(start, 0, MEM_RELEASE);
     }
@@ -40,8 +39,9 @@ void tq_pages_free(void *start, size_t bytes) {
 // With a path, the libraries that it needs are looked for beside it.
 void *tq_library_open(const char *name) {
     char path[4 * MAX_PATH];
-    const bool is_path = strpbrk(name, "/\\") && GetFullPathNameA(name, sizeof path, path, NULL) - 1 < sizeof path - 1;
-    return is_path ? LoadLibraryExA(path, NULL, LOAD_WITH_ALTERED_SEARCH_PATH) : LoadLibraryA(name);
+    const bool is_path =
+        strpbrk(name, "/\\") && GetFullPathNameA(name, sizeof path, path, nullptr) - 1 < sizeof path - 1;
+    return is_path ? LoadLibraryExA(path, nullptr, LOAD_WITH_ALTERED_SEARCH_PATH) : LoadLibraryA(name);
 }
 
 void *tq_library_loaded(const char *name) {
@@ -54,10 +54,10 @@ void *tq_library_symbol(void *library, const char *name) {
 
 void *tq_ggml_symbol(const char *name) {
     const char *const modules[] = {"ggml-base.dll", "ggml.dll", "libggml-base.dll", "libggml.dll"};
-    void *symbol = NULL;
+    void *symbol = nullptr;
     for (size_t i = 0; !symbol && i < sizeof modules / sizeof *modules; i++) {
         const HMODULE module = GetModuleHandleA(modules[i]);
-        symbol = module ? tq_library_symbol(module, name) : NULL;
+        symbol = module ? tq_library_symbol(module, name) : nullptr;
     }
     return symbol;
 }

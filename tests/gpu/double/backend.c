@@ -70,21 +70,19 @@ static ggml_backend_buffer_t allocate(ggml_backend_buffer_type_t type, size_t si
                        : (void *)double_memory(self->number, size); // NOLINT(performance-no-int-to-ptr)
     const struct ggml_backend_buffer_i table = {
         .free_buffer = free_buffer, .get_base = base_of, .set_tensor = set_now, .get_tensor = get_now, .clear = clear};
-    return memory ? ggml_backend_buffer_init(type, table, memory, size) : NULL;
+    return memory ? ggml_backend_buffer_init(type, table, memory, size) : nullptr;
 }
 
 static const char *type_name(ggml_backend_buffer_type_t type) {
     return type == &pinned_type ? "Double_Host" : ((fake_device *)type->device->context)->name;
 }
 
-static size_t alignment(ggml_backend_buffer_type_t type) {
-    (void)type;
+static size_t alignment(ggml_backend_buffer_type_t) {
     return ALIGNMENT;
 }
 
-static size_t largest_buffer(ggml_backend_buffer_type_t type) {
-    (void)type;
-    return strtoull(setting("DOUBLE_BUFFER_MIB", "1000000"), NULL, 10) << 20;
+static size_t largest_buffer(ggml_backend_buffer_type_t) {
+    return strtoull(setting("DOUBLE_BUFFER_MIB", "1000000"), nullptr, 10) << 20;
 }
 
 static bool is_host(ggml_backend_buffer_type_t type) {
@@ -147,7 +145,7 @@ static enum ggml_status compute(ggml_backend_t backend, struct ggml_cgraph *grap
                 require_own(backend, original);
                 copies[k] = *original;
                 copies[k].data = readable(original);
-                copies[k].buffer = NULL;
+                copies[k].buffer = nullptr;
             }
             if (original && k > 0) {
                 copies->src[k - 1] = &copies[k];
@@ -177,8 +175,7 @@ static void free_backend(ggml_backend_t backend) {
 
 // ---- Devices ----
 
-static ggml_backend_t start(ggml_backend_dev_t device, const char *parameters) {
-    (void)parameters;
+static ggml_backend_t start(ggml_backend_dev_t device, const char *) {
     const struct ggml_backend_i table = {.get_name = backend_name,
                                          .free = free_backend,
                                          .set_tensor_async = set_later,
@@ -234,13 +231,11 @@ static ggml_backend_buffer_type_t own_type(ggml_backend_dev_t device) {
     return &((fake_device *)device->context)->type;
 }
 
-static ggml_backend_buffer_type_t host_type(ggml_backend_dev_t device) {
-    (void)device;
+static ggml_backend_buffer_type_t host_type(ggml_backend_dev_t) {
     return &pinned_type;
 }
 
-static bool supports_op(ggml_backend_dev_t device, const struct ggml_tensor *node) {
-    (void)device;
+static bool supports_op(ggml_backend_dev_t, const struct ggml_tensor *node) {
     return ggml_backend_supports_op(cpu, node);
 }
 
@@ -248,8 +243,7 @@ static bool supports_type(ggml_backend_dev_t device, ggml_backend_buffer_type_t 
     return type == own_type(device);
 }
 
-static bool offloads(ggml_backend_dev_t device, const struct ggml_tensor *node) {
-    (void)device;
+static bool offloads(ggml_backend_dev_t, const struct ggml_tensor *node) {
     return node->op != GGML_OP_GET_ROWS && node->ne[node->op == GGML_OP_MUL_MAT_ID ? 2 : 1] >= OFFLOAD_BATCH;
 }
 
@@ -260,35 +254,30 @@ static ggml_backend_event_t new_event(ggml_backend_dev_t device) {
     return made;
 }
 
-static void free_event(ggml_backend_dev_t device, ggml_backend_event_t event) {
-    (void)device;
+static void free_event(ggml_backend_dev_t, ggml_backend_event_t event) {
     free(event->context);
     free(event);
 }
 
-static void finish_event(ggml_backend_dev_t device, ggml_backend_event_t event) {
-    (void)device;
+static void finish_event(ggml_backend_dev_t, ggml_backend_event_t event) {
     double_wait_for_event(event->context);
 }
 
-static const char *registry_name(ggml_backend_reg_t registry) {
-    (void)registry;
+static const char *registry_name(ggml_backend_reg_t) {
     return setting("DOUBLE_KIND", "CUDA");
 }
 
-static size_t device_count(ggml_backend_reg_t registry) {
-    (void)registry;
+static size_t device_count(ggml_backend_reg_t) {
     return DOUBLE_DEVICES;
 }
 
-static ggml_backend_dev_t device_at(ggml_backend_reg_t registry, size_t index) {
-    (void)registry;
+static ggml_backend_dev_t device_at(ggml_backend_reg_t, size_t index) {
     return &devices[index].device;
 }
 
 TQ_EXPORT ggml_backend_reg_t ggml_backend_init(void) {
     static struct ggml_backend_reg registry = {
-        GGML_BACKEND_API_VERSION, {registry_name, device_count, device_at, NULL}, NULL};
+        GGML_BACKEND_API_VERSION, {registry_name, device_count, device_at, nullptr}, nullptr};
     const struct ggml_backend_buffer_type_i type_table = {.get_name = type_name,
                                                           .alloc_buffer = allocate,
                                                           .get_alignment = alignment,
@@ -296,11 +285,11 @@ TQ_EXPORT ggml_backend_reg_t ggml_backend_init(void) {
                                                           .is_host = is_host};
     const struct ggml_backend_device_i table = {
         device_name, device_description, device_memory, device_type, properties, start,      own_type,    host_type,
-        NULL,        supports_op,        supports_type, offloads,    new_event,  free_event, finish_event};
+        nullptr,     supports_op,        supports_type, offloads,    new_event,  free_event, finish_event};
     for (int i = 0; !cpu && i < DOUBLE_DEVICES; i++) {
         fake_device *self = &devices[i];
-        *self =
-            (fake_device){.device = {table, &registry, self}, .type = {type_table, &self->device, NULL}, .number = i};
+        *self = (fake_device){
+            .device = {table, &registry, self}, .type = {type_table, &self->device, nullptr}, .number = i};
         snprintf(self->name, sizeof self->name, "%s%d", registry_name(&registry), i);
         snprintf(self->description, sizeof self->description, "Double %d", i);
         snprintf(self->address, sizeof self->address, "0000:%02x:00.0", 0x0A + i);

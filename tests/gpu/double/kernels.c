@@ -46,7 +46,8 @@ static uint32_t permute(uint64_t bytes, uint32_t selector, int selector_bits) {
 void double_run_kernel(tq_kernel kernel, unsigned groups, unsigned threads, size_t local_bytes,
                        uint8_t *const buffers[TQ_BUFFERS], const tq_gpu_arguments *arguments) {
 #define ENTRY_OF(name) tq_kernel_##name,
-    static __typeof__(tq_kernel_write) *const entries[TQ_KERNELS] = {TQ_GPU_KERNELS(ENTRY_OF)};
+    // NOLINTNEXTLINE(readability-redundant-parentheses): typeof needs them
+    static typeof(tq_kernel_write) *const entries[TQ_KERNELS] = {TQ_GPU_KERNELS(ENTRY_OF)};
     const bool by_threads =
         kernel == TQ_KERNEL_encode || kernel == TQ_KERNEL_prepare_inputs || kernel == TQ_KERNEL_look_up;
     thread_count = by_threads ? (int)threads : 1;

@@ -41,7 +41,7 @@ static stream streams[MOST_STREAMS];
 static int stream_count;
 static size_t device_bytes;
 static bool initialised;
-static _Thread_local int current = -1;
+static thread_local int current = -1;
 
 #define REQUIRE(rule)                                                                                                  \
     ((rule) ? (void)0 : (fprintf(stderr, "the driver's double: %s breaks %s\n", __func__, #rule), abort()))
@@ -51,7 +51,7 @@ static bool is_made_to_fail(const char *function) {
     const char *setting = getenv("DOUBLE_FAIL");
     const char *name = function + strlen("double_");
     return setting && strncmp(setting, name, strlen(name)) == 0 && setting[strlen(name)] == ':' &&
-           ++seen >= strtol(setting + strlen(name) + 1, NULL, 10);
+           ++seen >= strtol(setting + strlen(name) + 1, nullptr, 10);
 }
 
 #define MAY_FAIL()                                                                                                     \
@@ -83,7 +83,7 @@ void double_enqueue(void *handle, void (*run)(void *data), void *data) {
     stream *queue = handle;
     command *added = malloc(sizeof *added);
     REQUIRE(added && queue >= streams && queue < streams + stream_count);
-    *added = (command){NULL, run, data};
+    *added = (command){nullptr, run, data};
     pthread_mutex_lock(&lock);
     *(queue->first ? &queue->last->next : &queue->first) = added;
     queue->last = added;
@@ -122,7 +122,7 @@ int double_synchronize(void *handle) {
 }
 
 void *double_event(int device) {
-    return copy_of(&(event){device, NULL, 0}, sizeof(event));
+    return copy_of(&(event){device, nullptr, 0}, sizeof(event));
 }
 
 int double_record_event(void *handle, void *queue) {
@@ -158,13 +158,13 @@ static const block *block_with(uintptr_t address, size_t bytes) {
             return found;
         }
     }
-    return NULL;
+    return nullptr;
 }
 
 static uintptr_t add_block(int device, size_t bytes) {
     const char *limit = getenv("DOUBLE_MEMORY");
-    void *memory = NULL;
-    if ((limit && device != PINNED && device_bytes + bytes > strtoull(limit, NULL, 10) << 20) ||
+    void *memory = nullptr;
+    if ((limit && device != PINNED && device_bytes + bytes > strtoull(limit, nullptr, 10) << 20) ||
         posix_memalign(&memory, 256, bytes)) {
         return 0;
     }
@@ -450,8 +450,7 @@ static int double_get_log_size(void *program, size_t *bytes) {
     return double_get_code_size(program, bytes);
 }
 
-static int double_get_log(void *program, char *log) {
-    (void)program;
+static int double_get_log(void *, char *log) {
     return snprintf(log, IMAGE_BYTES, "oops") < 0;
 }
 
@@ -471,8 +470,8 @@ CUDA_ONLY_CALLS(ALIAS)
 #endif
 
 // The real NVRTC asks the driver for its private tables, and can do without them.
-TQ_EXPORT int cuGetExportTable(const void **table, const void *id) {
-    (void)id;
-    *table = NULL;
+// NOLINTNEXTLINE(misc-use-internal-linkage): NVRTC finds it by name
+TQ_EXPORT int cuGetExportTable(const void **table, const void *) {
+    *table = nullptr;
     return LAUNCH_FAILED;
 }
