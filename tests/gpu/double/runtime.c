@@ -470,7 +470,6 @@ CUDA_ONLY_CALLS(ALIAS)
 #endif
 
 // The real NVRTC asks the driver for its private tables, and can do without them.
-// NOLINTNEXTLINE(misc-use-internal-linkage): NVRTC finds it by name
 TQ_EXPORT int cuGetExportTable(const void **table, const void *) {
     *table = nullptr;
     return LAUNCH_FAILED;
