@@ -12,7 +12,7 @@ build = cmake -S . -B $(1) $(2) >/dev/null && cmake --build $(1) --parallel $(JO
 # $(call get_model,NAME,FILE,OPTIONS)
 get_model = test -f "$(CACHE)/models/$(2)" || "$(PYTHON)" tools/get_model.py $(1) "$(HOST)/source" "$(CACHE)/models/$(2)" $(3)
 
-.PHONY: all host python model demo packages gpu-check gpu-check-programs soak random fuzz clean
+.PHONY: all host python model demo packages gpu-tools ptx gpu-check gpu-check-programs soak random fuzz clean
 .PHONY: test test-build test-library test-sanitizers test-host test-gpu test-arm windows-build test-windows test-system
 .NOTPARALLEL:
 
@@ -42,6 +42,14 @@ packages: python
 	rm -rf build/packages
 	cpack --config build/release/CPackConfig.cmake -G "DEB;TGZ" -B build/packages
 	"$(PYTHON)" -m pip wheel --quiet --disable-pip-version-check --no-deps --wheel-dir build/packages .
+
+gpu-tools: python
+	@"$(PYTHON)" -m pip install --quiet --disable-pip-version-check nvidia-cuda-nvrtc-cu12==12.0.76 nvidia-cuda-nvdisasm
+
+# After any change to the GPU kernels or to a header that they include.
+ptx: gpu-tools
+	@cmake -DSOURCES=src -DOUTPUT=build -P cmake/join_kernels.cmake
+	"$(PYTHON)" tools/make_ptx.py build/kernels.cl src/gpu/kernels.ptx
 
 # A machine with no tools or network needs build/gpu-check, from `make gpu-check-programs` elsewhere, and PREBUILT=1.
 gpu-check: $(if $(PREBUILT),,gpu-check-programs)
@@ -77,11 +85,11 @@ test-host: test-build model
 
 # The rest need the Debian packages that .ci/run installs. This one also needs nvcc.
 test-gpu: TEST_OPTIONS += -DTQ_OPENCL_TESTS=ON
-test-gpu: test-build model
+test-gpu: test-build model gpu-tools
 	ctest --test-dir build --output-on-failure --no-tests=error --parallel $(JOBS) -R opencl
 	TURBOQUANT_ENGINE=opencl "$(PYTHON)" -m pytest tests/host/test_state.py -k "shift_matches or twenty_saves"
-	"$(PYTHON)" -m pip install --quiet --disable-pip-version-check nvidia-cuda-nvdisasm
-	"$(PYTHON)" tools/kernel_report.py build/kernels.cl
+	"$(PYTHON)" tools/make_ptx.py --check build/kernels.cl src/gpu/kernels.ptx
+	"$(PYTHON)" tools/kernel_report.py build/kernels.cl src/gpu/kernels.ptx
 
 test-arm:
 	@$(call build,build/arm,-DTQ_TESTS=ON --toolchain cmake/aarch64.cmake)

@@ -28,7 +28,7 @@ static int show_device(const stock_device *device) {
     if (!*device->engine) {
         return show_fault(
             device->name, format("%s; no engine works: %s", device->description, device->problem),
-            "install the GPU's run-time compiler (NVRTC, hipRTC) or its OpenCL driver, or set " ENGINE_VARIABLE
+            "update NVIDIA's driver, install ROCm's hiprtc or the GPU's OpenCL driver, or set " ENGINE_VARIABLE
             "=cpu to keep the cache in RAM");
     }
     show(device->name, format("%s; engine %s, %s route", device->description, device->engine, device->route));

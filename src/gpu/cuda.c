@@ -1,7 +1,7 @@
 // The drivers for CUDA and HIP. They use the device's primary context, as llama.cpp does, so its addresses and events
 // are valid here.
 #include "gpu/cuda_api.h"
-#include "gpu/kernel_cache.h"
+#include "gpu/hiprtc.h"
 #include "gpu/open.h"
 
 #include <stdio.h>
@@ -9,79 +9,56 @@
 
 // A group may have this much local memory on every device without asking for more.
 enum { LOCAL_BYTES = 48 << 10 };
-
-#define DECLARE(ours, cuda, hip, ...) int (*ours)(__VA_ARGS__); // NOLINT(bugprone-macro-parentheses)
+enum { OLDEST_ARCHITECTURE = 61 }; // that tools/make_ptx.py compiles for
 
 typedef struct {
-    RUNTIME_CALLS(DECLARE)
-    COMPILER_CALLS(DECLARE)
-    CUDA_ONLY_CALLS(DECLARE)
-    HIP_ONLY_CALLS(DECLARE)
+    RUNTIME_CALLS(DECLARE_CALL)
+    CUDA_ONLY_CALLS(DECLARE_CALL)
+    HIP_ONLY_CALLS(DECLARE_CALL)
     bool is_hip;
     int device;
     int device_before;
+    char address[48];
     void *context;
     void *stream;
     char *code;
     void *kernels[TQ_KERNELS];
 } runtime;
 
-static const char *const library_names[2][2] = {
-    {TQ_BY_SYSTEM("libcuda.so.1", "libcuda.dylib", "nvcuda.dll"),
-     TQ_BY_SYSTEM("libnvrtc.so.13 libnvrtc.so.12 libnvrtc.so.11.2 /usr/local/cuda/lib64/libnvrtc.so", "libnvrtc.dylib",
-                  "nvrtc64_130_0.dll nvrtc64_120_0.dll nvrtc64_112_0.dll")},
-    {TQ_BY_SYSTEM("libamdhip64.so.7 libamdhip64.so.6 libamdhip64.so.5 /opt/rocm/lib/libamdhip64.so",
-                  "libamdhip64.dylib", "amdhip64_7.dll amdhip64_6.dll"),
-     TQ_BY_SYSTEM("libhiprtc.so.7 libhiprtc.so.6 libhiprtc.so.5 /opt/rocm/lib/libhiprtc.so", "libhiprtc.dylib",
-                  "hiprtc0700.dll hiprtc0604.dll hiprtc0602.dll hiprtc0601.dll")},
-};
+static const char CUDA_NAMES[] = TQ_BY_SYSTEM("libcuda.so.1", "libcuda.dylib", "nvcuda.dll");
+static const char HIP_NAMES[] =
+    TQ_BY_SYSTEM("libamdhip64.so.7 libamdhip64.so.6 libamdhip64.so.5 /opt/rocm/lib/libamdhip64.so", "libamdhip64.dylib",
+                 "amdhip64_7.dll amdhip64_6.dll");
 
 #define STATE ((runtime *)gpu->state)
 #define CALL(name, ...) check(gpu, #name, STATE->name(__VA_ARGS__))
 
+// HIP keeps an error for the thread's next hipGetLastError, and llama.cpp would abort on ours.
+static bool succeeded(tq_gpu *gpu, int error) {
+    if (error != 0 && STATE->is_hip) {
+        STATE->take_last_error();
+    }
+    return error == 0;
+}
+
 static bool check(tq_gpu *gpu, const char *name, int error) {
-    if (error != 0) {
+    if (!succeeded(gpu, error)) {
         tq_gpu_fail(gpu, "%s gave error %d in our call %s", STATE->is_hip ? "HIP" : "CUDA", error, name);
     }
     return error == 0;
 }
 
-// One that the host has loaded comes first: another version would not know the host's memory and events.
-static void *open_first(tq_gpu *gpu, const char *names) {
-    void *library = nullptr;
-    for (int loaded_only = 1; loaded_only >= 0; loaded_only--) {
-        for (const char *next = names; !library && *next; next += strspn(next, " ")) {
-            char name[TQ_GPU_TEXT];
-            next += snprintf(name, sizeof name, "%.*s", (int)strcspn(next, " "), next);
-            library = loaded_only ? tq_library_loaded(name) : tq_library_open(name);
-        }
-    }
-    if (!library) {
-        tq_gpu_fail(gpu, "%.*s is not installed, or not on the library path", (int)strcspn(names, " "), names);
-    }
-    return library;
-}
-
-static void find(tq_gpu *gpu, void *library, const char *name, void *slot) {
-    void *symbol = library ? tq_library_symbol(library, name) : nullptr;
-    memcpy(slot, &symbol, sizeof symbol);
-    if (!symbol) {
-        tq_gpu_fail(gpu, "the GPU's runtime is too old: it lacks %s", name);
-    }
-}
-
-#define LOAD(ours, cuda, hip, ...) find(gpu, library, (const char *[]){#cuda, #hip}[STATE->is_hip], &STATE->ours);
+#define LOAD(ours, cuda, hip, ...)                                                                                     \
+    tq_gpu_find_call(gpu, library, (const char *[]){#cuda, #hip}[STATE->is_hip], &STATE->ours);
 
 static void load(tq_gpu *gpu) {
-    void *library = open_first(gpu, library_names[STATE->is_hip][0]);
+    void *library = tq_gpu_open_library(gpu, STATE->is_hip ? HIP_NAMES : CUDA_NAMES);
     RUNTIME_CALLS(LOAD)
     if (STATE->is_hip) {
         HIP_ONLY_CALLS(LOAD)
     } else {
         CUDA_ONLY_CALLS(LOAD)
     }
-    library = gpu->failed ? nullptr : open_first(gpu, library_names[STATE->is_hip][1]);
-    COMPILER_CALLS(LOAD)
 }
 
 static bool pick_device(tq_gpu *gpu, const char *place) {
@@ -90,11 +67,10 @@ static bool pick_device(tq_gpu *gpu, const char *place) {
         return false;
     }
     for (int i = 0; i < count; i++) {
-        char address[48] = "";
         if (CALL(get_device, &STATE->device, i) &&
             CALL(get_name, gpu->description, sizeof gpu->description, STATE->device) &&
-            CALL(get_address, address, sizeof address, STATE->device) &&
-            tq_gpu_place_names(place, i, address, gpu->description)) {
+            CALL(get_address, STATE->address, sizeof STATE->address, STATE->device) &&
+            tq_gpu_place_names(place, i, STATE->address, gpu->description)) {
             return true;
         }
     }
@@ -120,49 +96,44 @@ static void leave(tq_gpu *gpu) {
     }
 }
 
-// Machine code for this very device, so the driver may be older than the compiler. HIP's default is that device.
-static tq_machine_code compile(tq_gpu *gpu, const char *target) {
-    const runtime *calls = gpu->state;
-    // NVRTC takes no host functions, not even the declarations in the headers that we share with the CPU.
-    const char *options[] = {"-std=c++17", calls->is_hip ? "-O3" : target, "--device-as-default-execution-space"};
-    void *program = nullptr;
-    tq_machine_code code = {};
-    if (!CALL(create_program, &program, tq_kernel_source, "turboquant.cu", 0, nullptr, nullptr)) {
-        return code;
+// The driver compiles PTX for its device, and keeps the result.
+static void *load_ptx(tq_gpu *gpu) {
+    int major = 0;
+    int minor = 0;
+    void *module = nullptr;
+    CALL(get_attribute, &major, CUDA_MAJOR, STATE->device);
+    CALL(get_attribute, &minor, CUDA_MINOR, STATE->device);
+    if (10 * major + minor < OLDEST_ARCHITECTURE) {
+        tq_gpu_fail(gpu, "%s has compute capability %d.%d, and the kernels need 6.1", gpu->description, major, minor);
+        return nullptr;
     }
-    const bool compiled = calls->compile(program, calls->is_hip ? 2 : 3, options) == 0;
-    if (check(gpu, "compile", (compiled ? calls->get_code_size : calls->get_log_size)(program, &code.bytes))) {
-        code.data = calloc(code.bytes + 1, 1);
+    const int error = STATE->load_module(&module, tq_kernel_ptx);
+    if (error == CUDA_PTX_TOO_NEW) {
+        tq_gpu_fail(gpu, "NVIDIA's driver is too old: the kernels need one for CUDA 12");
     }
-    if (!code.data || (compiled ? calls->get_code : calls->get_log)(program, code.data) != 0 || !compiled) {
-        tq_gpu_fail(gpu, "the kernels do not compile for %s: %s", gpu->description,
-                    code.data && !compiled ? code.data : "");
-    }
-    calls->destroy_program(&program);
-    return code;
+    check(gpu, "load_module", error);
+    return module;
 }
 
-static void load_kernels(tq_gpu *gpu) {
-    int numbers[4] = {};
-    char target[64];
+// Two GPUs of one machine may have the same name and different architectures, so the key has the address too.
+static void *load_hip_code(tq_gpu *gpu) {
     char key[2 * TQ_GPU_TEXT];
-    if (!STATE->is_hip) {
-        CALL(get_attribute, &numbers[0], CUDA_MAJOR, STATE->device);
-        CALL(get_attribute, &numbers[1], CUDA_MINOR, STATE->device);
-    }
-    CALL(compiler_version, &numbers[2], &numbers[3]);
-    snprintf(target, sizeof target, "--gpu-architecture=sm_%d%d", numbers[0], numbers[1]);
-    snprintf(key, sizeof key, "%s %s %d.%d", gpu->description, target, numbers[2], numbers[3]);
+    snprintf(key, sizeof key, "%s %s", gpu->description, STATE->address);
     tq_machine_code code = tq_kernel_cache_read(key);
     void *module = nullptr;
-    if (!code.data || STATE->load_module(&module, code.data) != 0) {
+    if (!code.data || !succeeded(gpu, STATE->load_module(&module, code.data))) {
         free(code.data);
-        code = compile(gpu, target);
+        code = tq_hiprtc_compile(gpu);
         if (!gpu->failed && CALL(load_module, &module, code.data)) {
             tq_kernel_cache_write(key, code);
         }
     }
-    STATE->code = code.data; // a runtime may read it when a kernel is first used
+    STATE->code = code.data; // the runtime may read it when a kernel is first used
+    return module;
+}
+
+static void load_kernels(tq_gpu *gpu) {
+    void *module = STATE->is_hip ? load_hip_code(gpu) : load_ptx(gpu);
     for (int i = 0; i < TQ_KERNELS && !gpu->failed; i++) {
         CALL(get_function, &STATE->kernels[i], module, tq_kernel_names[i]);
     }
@@ -189,12 +160,9 @@ static void open_device(tq_gpu *gpu, const char *place) {
     leave(gpu);
 }
 
-// HIP keeps an error for the thread's next hipGetLastError, and llama.cpp would abort on ours.
+// Running out of memory does not fail the GPU.
 static bool allocated(tq_gpu *gpu, int error) {
-    if (error != 0 && STATE->is_hip) {
-        STATE->take_last_error();
-    }
-    return error != RUNTIME_OUT_OF_MEMORY && check(gpu, "allocate", error);
+    return error == RUNTIME_OUT_OF_MEMORY ? succeeded(gpu, error) : check(gpu, "allocate", error);
 }
 
 static tq_gpu_memory allocate(tq_gpu *gpu, size_t bytes) {

@@ -1,4 +1,4 @@
-// The calls that we use of CUDA's driver API and of HIP, which mirrors it, and of their run-time compilers. All return
+// The calls that we use of CUDA's driver API and of HIP, which mirrors it, and of HIP's run-time compiler. All return
 // 0 on success. tests/gpu/api_check.cpp compares them with the makers' headers.
 #pragma once
 
@@ -30,18 +30,7 @@
     X(launch, cuLaunchKernel, hipModuleLaunchKernel, void *, unsigned, unsigned, unsigned, unsigned, unsigned,         \
       unsigned, unsigned, void *, void **, void **)
 
-#define COMPILER_CALLS(X)                                                                                              \
-    X(compiler_version, nvrtcVersion, hiprtcVersion, int *, int *)                                                     \
-    X(create_program, nvrtcCreateProgram, hiprtcCreateProgram, void **, const char *, const char *, int,               \
-      const char **, const char **)                                                                                    \
-    X(compile, nvrtcCompileProgram, hiprtcCompileProgram, void *, int, const char **)                                  \
-    X(get_log_size, nvrtcGetProgramLogSize, hiprtcGetProgramLogSize, void *, size_t *)                                 \
-    X(get_log, nvrtcGetProgramLog, hiprtcGetProgramLog, void *, char *)                                                \
-    X(get_code_size, nvrtcGetCUBINSize, hiprtcGetCodeSize, void *, size_t *)                                           \
-    X(get_code, nvrtcGetCUBIN, hiprtcGetCode, void *, char *)                                                          \
-    X(destroy_program, nvrtcDestroyProgram, hiprtcDestroyProgram, void **)
-
-// How a thread picks its device differs. Each of these is in one runtime only, and is listed twice.
+// Each of the rest is in one runtime only, and is listed twice.
 #define CUDA_ONLY_CALLS(X)                                                                                             \
     X(retain_context, cuDevicePrimaryCtxRetain, cuDevicePrimaryCtxRetain, void **, int)                                \
     X(push_context, cuCtxPushCurrent_v2, cuCtxPushCurrent_v2, void *)                                                  \
@@ -52,9 +41,22 @@
     X(set_current, hipSetDevice, hipSetDevice, int)                                                                    \
     X(take_last_error, hipGetLastError, hipGetLastError, void)
 
+#define HIPRTC_CALLS(X)                                                                                                \
+    X(create_program, hiprtcCreateProgram, hiprtcCreateProgram, void **, const char *, const char *, int,              \
+      const char **, const char **)                                                                                    \
+    X(compile, hiprtcCompileProgram, hiprtcCompileProgram, void *, int, const char **)                                 \
+    X(get_log_size, hiprtcGetProgramLogSize, hiprtcGetProgramLogSize, void *, size_t *)                                \
+    X(get_log, hiprtcGetProgramLog, hiprtcGetProgramLog, void *, char *)                                               \
+    X(get_code_size, hiprtcGetCodeSize, hiprtcGetCodeSize, void *, size_t *)                                           \
+    X(get_code, hiprtcGetCode, hiprtcGetCode, void *, char *)                                                          \
+    X(destroy_program, hiprtcDestroyProgram, hiprtcDestroyProgram, void **)
+
+#define DECLARE_CALL(ours, cuda, hip, ...) int (*ours)(__VA_ARGS__); // NOLINT(bugprone-macro-parentheses)
+
 enum {
     RUNTIME_OUT_OF_MEMORY = 2,
     STREAM_NON_BLOCKING = 1,
+    CUDA_PTX_TOO_NEW = 222,
     CUDA_UNITS = 16,
     CUDA_MAJOR = 75,
     CUDA_MINOR = 76,

@@ -70,6 +70,7 @@ typedef struct {
 
 extern const tq_driver tq_driver_cuda, tq_driver_hip, tq_driver_opencl;
 extern const char tq_kernel_source[];
+extern const char tq_kernel_ptx[];
 extern const char *const tq_kernel_names[TQ_KERNELS];
 
 enum { TQ_SEEN_SLOT_BYTES = 1 << 17 }; // reserved for the list of slots that a step sees

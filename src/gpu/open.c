@@ -26,6 +26,29 @@ bool tq_gpu_place_names(const char *place, int number, const char *address, cons
             (place[length] == '\0' || strncmp(place + length, " (", 2) == 0));
 }
 
+void *tq_gpu_open_library(tq_gpu *gpu, const char *names) {
+    void *library = nullptr;
+    for (int loaded_only = 1; loaded_only >= 0; loaded_only--) {
+        for (const char *next = names; !library && *next; next += strspn(next, " ")) {
+            char name[TQ_GPU_TEXT];
+            next += snprintf(name, sizeof name, "%.*s", (int)strcspn(next, " "), next);
+            library = loaded_only ? tq_library_loaded(name) : tq_library_open(name);
+        }
+    }
+    if (!library) {
+        tq_gpu_fail(gpu, "%.*s is not installed, or not on the library path", (int)strcspn(names, " "), names);
+    }
+    return library;
+}
+
+void tq_gpu_find_call(tq_gpu *gpu, void *library, const char *name, void *pointer) {
+    void *symbol = library ? tq_library_symbol(library, name) : nullptr;
+    memcpy(pointer, &symbol, sizeof symbol);
+    if (!symbol) {
+        tq_gpu_fail(gpu, "the GPU's runtime is too old: it lacks %s", name);
+    }
+}
+
 static void send_constants(tq_gpu *gpu) {
     tq_gpu_constants constants = {.spreads[TQ_BYTE_WIDTH] = tq_band_spread(TQ_BYTE_WIDTH)};
     memcpy(constants.books, tq_codebooks, sizeof constants.books);

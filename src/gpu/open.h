@@ -15,3 +15,8 @@ bool tq_gpu_place_names(const char *place, int number, const char *address, cons
 
 // Runs every kernel beside the CPU's, and fails the GPU if they disagree.
 void tq_gpu_check(tq_gpu *gpu);
+
+// For drivers; both fail the GPU if they find nothing. The names are separated by spaces. A library that llama.cpp has
+// loaded comes first, since another version would not know its memory and streams.
+void *tq_gpu_open_library(tq_gpu *gpu, const char *names);
+void tq_gpu_find_call(tq_gpu *gpu, void *library, const char *name, void *pointer);

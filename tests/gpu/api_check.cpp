@@ -14,13 +14,12 @@ constexpr bool agree(OurResult (*)(Ours...), TheirResult (*)(Theirs...)) {
 #include "gpu/cuda_api.h"
 
 #include <cuda.h>
-#include <nvrtc.h>
 
 #define CHECK_CALL(ours, cuda, hip, ...) CHECK(cuda, __VA_ARGS__)
 RUNTIME_CALLS(CHECK_CALL)
-COMPILER_CALLS(CHECK_CALL)
 CUDA_ONLY_CALLS(CHECK_CALL)
 static_assert(+RUNTIME_OUT_OF_MEMORY == CUDA_ERROR_OUT_OF_MEMORY && +STREAM_NON_BLOCKING == CU_STREAM_NON_BLOCKING);
+static_assert(+CUDA_PTX_TOO_NEW == CUDA_ERROR_UNSUPPORTED_PTX_VERSION);
 static_assert(+CUDA_UNITS == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
 static_assert(+CUDA_MAJOR == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
 static_assert(+CUDA_MINOR == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
@@ -37,7 +36,7 @@ static_assert(+CUDA_MINOR == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
 #define hipHostMalloc *static_cast<hipError_t (*)(void **, size_t, unsigned)>(hipHostMalloc)
 #define CHECK_CALL(ours, cuda, hip, ...) CHECK(hip, __VA_ARGS__)
 RUNTIME_CALLS(CHECK_CALL)
-COMPILER_CALLS(CHECK_CALL)
+HIPRTC_CALLS(CHECK_CALL)
 HIP_ONLY_CALLS(CHECK_CALL)
 static_assert(+RUNTIME_OUT_OF_MEMORY == hipErrorOutOfMemory && STREAM_NON_BLOCKING == hipStreamNonBlocking);
 static_assert(+HIP_UNITS == hipDeviceAttributeMultiprocessorCount);

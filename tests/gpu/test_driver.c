@@ -18,6 +18,10 @@ static const char *new_name(void) {
     return name;
 }
 
+static bool is_hip(void) {
+    return strcmp(getenv("TEST_ENGINE"), "hip") == 0;
+}
+
 static int reset(void **) {
     return unsetenv("DOUBLE_FAIL") | unsetenv("DOUBLE_MEMORY") | unsetenv("DOUBLE_WRONG") |
            unsetenv(TQ_KERNEL_CACHE_VARIABLE);
@@ -101,18 +105,19 @@ static void a_cache_takes_its_stated_size_and_gives_it_all_back(void **) {
 
 static void a_device_that_fails_at_start_up_says_why(void **state) {
     static const char *const cases[][3] = {
-        {"DOUBLE_FAIL", "init:1", "error 719 in our call init"},
         {"DOUBLE_FAIL", "compile:1", "do not compile for Double 1: oops"},
+        {"DOUBLE_FAIL", "init:1", "error 719 in our call init"},
         {"DOUBLE_FAIL", "load_module:1", "load_module"},
         {"DOUBLE_FAIL", "launch:1", "launch"},
         {"DOUBLE_FAIL", "synchronize:1", "synchronize"},
         {"DOUBLE_MEMORY", "1", "no memory left"},
     };
-    for (int i = 0; i < COUNT(cases); i++) {
+    for (int i = is_hip() ? 0 : 1; i < COUNT(cases); i++) {
         const char *name = new_name();
         setenv(cases[i][0], cases[i][1], 1);
         assert_null(tq_engine_resolve(name));
         assert_non_null(strstr(tq_engine_problem(name), cases[i][2]));
+        assert_false(is_hip() && double_count().last_error != 0); // llama.cpp would abort on it
         reset(state);
     }
 }
@@ -194,12 +199,12 @@ static void a_device_is_found_by_number_address_or_name(void **) {
     }
 }
 
-static void compiled_kernels_are_kept(void **) {
+static void only_the_first_start_on_hip_compiles(void **) {
     setenv(TQ_KERNEL_CACHE_VARIABLE, ".", 1);
     assert_non_null(tq_engine_resolve(new_name()));
     const long compilations = double_count().compilations;
     assert_non_null(tq_engine_resolve(new_name()));
-    assert_int_equal(double_count().compilations, compilations);
+    assert_int_equal(double_count().compilations, is_hip() ? compilations : 0);
 }
 
 int main(void) {
@@ -212,7 +217,7 @@ int main(void) {
         cmocka_unit_test_teardown(a_batch_that_finds_no_memory_fails_alone, reset),
         cmocka_unit_test_teardown(a_cache_too_large_for_the_device_is_refused_and_harms_nothing, reset),
         cmocka_unit_test_teardown(a_device_is_found_by_number_address_or_name, reset),
-        cmocka_unit_test_teardown(compiled_kernels_are_kept, reset),
+        cmocka_unit_test_teardown(only_the_first_start_on_hip_compiles, reset),
     };
     return cmocka_run_group_tests(tests, nullptr, nullptr);
 }

@@ -1,6 +1,5 @@
 """Our own declarations of other people's interfaces, against their headers and compilers."""
 
-import os
 import shutil
 import subprocess
 import sys
@@ -8,7 +7,7 @@ import tarfile
 from pathlib import Path
 
 import pytest
-from harness import BUILD, HOST, PROJECT, SOURCE, double_of, reports, run
+from harness import HOST, PROJECT, SOURCE
 
 # Releases of llama-cpp-python that hold the first layout, with ggml 0.10.0 and 0.25.3.
 OLDER_TREES = {
@@ -59,15 +58,3 @@ def test_the_newest_layout_matches_the_pinned_host():
 def test_a_gpu_runtime_is_declared_as_its_maker_does(runtime):
     includes = [f"-I{CUDA}/include"] if runtime == "CUDA" else []
     assert compiles("c++", "tests/gpu/api_check.cpp", "-std=c++23", f"-DCHECK_{runtime}", *includes)
-
-
-def test_nvidias_own_run_time_compiler_takes_the_kernels(tiny, tmp_path):
-    (tmp_path / "libcuda.so.1").symlink_to(BUILD / "doubles/cuda/libcuda.so.1")
-    variables = double_of("cuda") | {
-        "LD_LIBRARY_PATH": os.pathsep.join([str(tmp_path), f"{CUDA}/lib64"]),
-        "XDG_CACHE_HOME": tmp_path,
-    }
-    log = run("llama-completion -no-cnv -p a -n 1 -c 256 --device CUDA0 -m", tiny, env=variables).stderr
-    assert [report.engine for report in reports(log)] == ["cuda"]
-    machine_code = next(tmp_path.glob("turboquant/kernels/*"))
-    assert b"tq_kernel_attend4" in machine_code.read_bytes()

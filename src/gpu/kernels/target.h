@@ -113,9 +113,13 @@ static inline ushort tq_float_to_half(float value) {
 #define tq_permute_by_nibbles permute_by_nibbles
 #define tq_select_bits select_bits
 #define exp2f fast_exp2
-#if __CUDA_ARCH__ >= 610
-#define tq_dot_bytes(a, b, sum) __dp4a((int)(a), (int)(b), sum)
-#endif
+#define tq_dot_bytes dot_bytes
+
+// NVRTC 12.0 declares __dp4a and never defines it.
+static inline int dot_bytes(unsigned a, unsigned b, int sum) {
+    asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+    return sum;
+}
 
 // Unlike __byte_perm, this keeps each selector's top bit, which asks for copies of the byte's sign.
 static inline unsigned permute_by_nibbles(unsigned low, unsigned high, unsigned selector) {

@@ -22,6 +22,7 @@ typedef struct {
     long allocations;
     long live_allocations;
     long compilations;
+    int last_error;
 } double_counts;
 
 TQ_EXPORT double_counts double_count(void);

@@ -42,6 +42,7 @@ static int stream_count;
 static size_t device_bytes;
 static bool initialised;
 static thread_local int current = -1;
+static thread_local int last_error; // HIP keeps it until somebody asks
 
 #define REQUIRE(rule)                                                                                                  \
     ((rule) ? (void)0 : (fprintf(stderr, "the driver's double: %s breaks %s\n", __func__, #rule), abort()))
@@ -56,10 +57,11 @@ static bool is_made_to_fail(const char *function) {
 
 #define MAY_FAIL()                                                                                                     \
     if (is_made_to_fail(__func__)) {                                                                                   \
-        return LAUNCH_FAILED;                                                                                          \
+        return last_error = LAUNCH_FAILED;                                                                             \
     }
 
 double_counts double_count(void) {
+    counts.last_error = last_error;
     return counts;
 }
 
@@ -288,8 +290,7 @@ typedef struct {
 int double_load_module(void **module, const void *image) {
     MAY_FAIL()
     REQUIRE(!getenv("DOUBLE_CRASH"));
-    // A real compiler makes ELF files.
-    REQUIRE(current >= 0 && (memcmp(image, "\177ELF", 4) == 0 || memcmp(image, IMAGE, strlen(IMAGE)) == 0));
+    REQUIRE(current >= 0 && (strcmp(image, IMAGE) == 0 || strstr(image, ".entry tq_kernel_write")));
     *module = (void *)kernel_names[current];
     return 0;
 }
@@ -388,7 +389,9 @@ static int double_set_current(int device) {
 }
 
 static int double_take_last_error(void) {
-    return 0;
+    const int error = last_error;
+    last_error = 0;
+    return error;
 }
 #else
 #define THEIR_NAME(cuda, hip) cuda
@@ -415,13 +418,9 @@ static int double_pop_context(void **context) {
 }
 #endif
 
-// ---- The compiler ----
+// ---- HIP's compiler ----
 
-static int double_compiler_version(int *major, int *minor) {
-    *major = *minor = 1;
-    return 0;
-}
-
+#ifdef DOUBLE_OF_HIP
 static int double_create_program(void **program, const char *source, const char *name, int count, const char **headers,
                                  const char **header_names) {
     REQUIRE(strstr(source, "TQ_DEFINE_ENTRY") && name && count == 0 && !headers && !header_names);
@@ -430,7 +429,9 @@ static int double_create_program(void **program, const char *source, const char 
 }
 
 static int double_compile(void *program, int count, const char **options) {
-    MAY_FAIL()
+    if (is_made_to_fail(__func__)) {
+        return LAUNCH_FAILED;
+    }
     REQUIRE(program && count > 0 && options[count - 1][0] == '-');
     counts.compilations++;
     return 0;
@@ -458,19 +459,14 @@ static int double_destroy_program(void **program) {
     free(*program);
     return 0;
 }
+#endif
 
 #define ALIAS(ours, cuda, hip, ...)                                                                                    \
     TQ_EXPORT __attribute__((alias("double_" #ours))) int THEIR_NAME(cuda, hip)(__VA_ARGS__);
 RUNTIME_CALLS(ALIAS)
-COMPILER_CALLS(ALIAS)
 #ifdef DOUBLE_OF_HIP
+HIPRTC_CALLS(ALIAS)
 HIP_ONLY_CALLS(ALIAS)
 #else
 CUDA_ONLY_CALLS(ALIAS)
 #endif
-
-// The real NVRTC asks the driver for its private tables, and can do without them.
-TQ_EXPORT int cuGetExportTable(const void **table, const void *) {
-    *table = nullptr;
-    return LAUNCH_FAILED;
-}
