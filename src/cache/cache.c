@@ -142,13 +142,7 @@ void tq_cache_clear(tq_cache *cache) {
     }
 }
 
-static void touch_new_rows(const tq_cache *cache) {
-    if (cache->mirror) {
-        cache->engine->mirror->touch_new_rows(cache);
-    }
-}
-
-tq_status tq_cache_claim(tq_cache *cache, const int32_t *cells, int count) {
+tq_status tq_window_claim(tq_cache *cache, const int32_t *cells, int count) {
     if (!cache || !cells || count < 0) {
         return TQ_ERROR_ARGUMENT;
     }
@@ -173,13 +167,19 @@ tq_status tq_cache_claim(tq_cache *cache, const int32_t *cells, int count) {
         return status;
     }
     for (int i = 0; i < count; i++) {
-        // The slot may have been another sequence's, and a side that is never written must read as zeros.
-        memset(tq_slot_row(cache, TQ_KEYS, 0, tq_window_add(cache, cells[i])), 0, cache->layout.slot_bytes);
+        tq_window_add(cache, cells[i]);
     }
     cache->clock += count;
     cache->export_end = INT_MAX;
-    touch_new_rows(cache);
     return TQ_OK;
+}
+
+tq_status tq_cache_claim(tq_cache *cache, const int32_t *cells, int count) {
+    const tq_status status = tq_window_claim(cache, cells, count);
+    for (int i = 0; status == TQ_OK && i < count; i++) {
+        tq_slot_zero_rows(cache, tq_slot_of(cache, cells[i]));
+    }
+    return status;
 }
 
 tq_status tq_cache_write(tq_cache *cache, tq_side side, int32_t cell, const float *row) {
@@ -199,7 +199,6 @@ tq_status tq_cache_write(tq_cache *cache, tq_side side, int32_t cell, const floa
             tq_row_store_in_slot(cache, stored, head, slot, channels);
         }
     }
-    touch_new_rows(cache);
     return TQ_OK;
 }
 

@@ -92,13 +92,15 @@ struct tq_cache {
     tq_layout layout;
     const tq_engine *engine;
     bool dense_values;
+    bool seals; // some slots are due in the step that is being observed
 
     tq_mirror *mirror; // on a GPU, or nullptr
     uint8_t *tiles[2]; // by side: [head][tile]; unused beside a mirror
     void *tags;
 
     tq_slot *slots;
-    uint8_t *slot_rows; // [slot]: the keys of each head, then the values
+    uint8_t
+        *slot_rows; // [slot]: the keys of each head, then the values; beside a mirror, only those on their way there
     int slot_count;
     int slot_peak; // slots whose memory is committed
     int oldest;
@@ -156,6 +158,12 @@ static inline tq_tag tq_frame_for(const tq_cache *cache, int cell) {
 static inline tq_tag tq_frame_of(const tq_cache *cache, int cell) {
     const tq_tag tag = tq_tag_of(cache, cell);
     return tq_has_frames(&cache->layout) && !tq_tag_is_slot(tag) ? tag : TQ_TAG_EMPTY;
+}
+
+// Whether a cell has a key, and holds it as f16.
+static inline bool tq_key_is_halves(const tq_cache *cache, int cell) {
+    const tq_tag tag = tq_tag_of(cache, cell);
+    return tq_tag_is_slot(tag) || (tag == TQ_TAG_PLAIN && !tq_has_frames(&cache->layout));
 }
 
 static inline size_t tq_frame_head_bytes(int size) {

@@ -90,7 +90,6 @@ static void finish_row(exporter *self, const tq_transfer *one) {
     const int cell = one->first_cell;
     const int slot = tq_slot_of(cache, cell);
     const bool in_tile = tq_is_in_tile(cache, one->side, cell);
-    tq_read_slot(cache, one->side, cell, one->rows);
     if (tq_side_of(cache, one->side)->format != TQ_HALVES && (in_tile || one->side == TQ_VALUES)) {
         keep_finite(one->rows, tq_row_length(cache, one->side));
     }
@@ -134,7 +133,7 @@ static tq_status export_rows(tq_cache *cache, const tq_transfer *transfer) {
     for (int first = 0; status == TQ_OK && first < transfer->count; first += at_once) {
         tq_transfer part = tq_transfer_window(cache, transfer, first, at_once);
         part.known = nullptr;
-        tq_read_tiles(cache, &part);
+        tq_read_cells(cache, &part);
         status = tq_mirror_status(cache);
         for (int i = 0; status == TQ_OK && i < part.count; i++) {
             const tq_transfer one = tq_transfer_part(cache, &part, i, i + 1);

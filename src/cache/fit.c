@@ -136,16 +136,16 @@ static bool choose_basis(tq_cache *cache, int index, bool at_review) {
 }
 
 // Sinks take part, so that none needs a frame of its own later.
-static void gather_run(const tq_cache *cache, int lineage, tq_run *run) {
+int tq_gather_run(const tq_cache *cache, int lineage, int slot, tq_run *run) {
     run->count = 0;
-    for (int slot = cache->oldest; slot != TQ_NONE && run->count < cache->layout.frame_length;
-         slot = cache->slots[slot].newer) {
+    for (; slot != TQ_NONE && run->count < cache->layout.frame_length; slot = cache->slots[slot].newer) {
         const tq_slot *entry = &cache->slots[slot];
         if (entry->lineage == lineage && entry->frame == TQ_TAG_EMPTY && !entry->waits &&
             (entry->due || !entry->first)) {
             run->slots[run->count++] = slot;
         }
     }
+    return slot;
 }
 
 // The end of an idle sequence, or a window that has shrunk, gives a short run. It joins the frame before it, so that
@@ -191,7 +191,7 @@ static bool fit_new_frame(tq_cache *cache, int index, const tq_run *run) {
 
 tq_fit_result tq_fit_frame(tq_cache *cache, int lineage) {
     tq_run run;
-    gather_run(cache, lineage, &run);
+    tq_gather_run(cache, lineage, cache->oldest, &run);
     if (!join_last_frame(cache, &cache->lineages[lineage], &run)) {
         if (tq_frames_are_short(cache)) {
             return TQ_NEEDS_FRAME;

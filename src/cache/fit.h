@@ -5,6 +5,9 @@
 
 typedef enum { TQ_FITTED, TQ_NEEDS_FRAME, TQ_NEEDS_BASIS } tq_fit_result;
 
+// The lineage's oldest slots that have no frame, from `slot` on. Returns the slot at which its next run may start.
+int tq_gather_run(const tq_cache *cache, int lineage, int slot, tq_run *run);
+
 // Assigns a frame to the lineage's oldest slots that have none. If a pool is short, it changes nothing.
 tq_fit_result tq_fit_frame(tq_cache *cache, int lineage);
 

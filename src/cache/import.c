@@ -165,7 +165,7 @@ static int add_to_window(tq_cache *cache, const tq_label *label, const tq_transf
 
     const int slot = tq_window_add(cache, one->first_cell);
     tq_slot *entry = &cache->slots[slot];
-    memset(tq_slot_row(cache, TQ_KEYS, 0, slot), 0, cache->layout.slot_bytes);
+    tq_slot_zero_rows(cache, slot);
     tq_store_slot(cache, TQ_KEYS, slot, one->rows);
     entry->number = (uint8_t)import->rows;
     entry->first = (uint8_t)(place <= TQ_FIRST_TOKENS ? place : 0);

@@ -61,16 +61,13 @@ void tq_pack(tq_cache *cache, const int32_t *slots, int count) {
     if (count == 0) {
         return;
     }
-    for (int head = 0; head < cache->layout.heads; head++) {
-        if (!cache->mirror) {
-            tq_pack_part(cache, slots, count, TQ_KEYS, head, cache->scratch);
-            tq_pack_part(cache, slots, count, TQ_VALUES, head, cache->scratch);
-        } else if (!tq_tiles_hold_rows(cache, TQ_VALUES)) {
-            tq_dither_slots(cache, slots, count, head);
-        }
-    }
     if (cache->mirror) {
         cache->engine->mirror->pack(cache, slots, count);
+    } else {
+        for (int head = 0; head < cache->layout.heads; head++) {
+            tq_pack_part(cache, slots, count, TQ_KEYS, head, cache->scratch);
+            tq_pack_part(cache, slots, count, TQ_VALUES, head, cache->scratch);
+        }
     }
     tq_pack_finish(cache, slots, count);
 }

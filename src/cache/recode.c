@@ -17,14 +17,14 @@ enum { WHOLE_WEIGHT = 64 };
 static void unseal(tq_cache *cache, int cell, tq_run *run) {
     const tq_row_part part = tq_row_part_of(cache, TQ_KEYS, TQ_KEYS);
     tq_half *row = tq_passing_row(cache);
-    tq_read_tiles(cache, &(tq_transfer){.side = TQ_KEYS, .first_cell = cell, .count = 1, .rows = row});
+    tq_read_cells(cache, &(tq_transfer){.side = TQ_KEYS, .first_cell = cell, .count = 1, .rows = row});
     const int slot = run->slots[run->count++] = tq_window_add(cache, cell);
+    tq_slot_zero_rows(cache, slot);
     for (int head = 0; head < cache->layout.heads; head++) {
         memcpy(tq_slot_row(cache, TQ_KEYS, head, slot), row + (size_t)head * part.head_stride + part.offset,
                cache->layout.keys.row_bytes);
     }
     cache->slots[slot].value_is_packed = true;
-    tq_touch(cache, TQ_TABLE_SLOT_ROWS, slot);
 }
 
 // Takes the frame from its slots, and adds as many of its cells to the run as fit.

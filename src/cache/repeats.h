@@ -5,7 +5,11 @@
 
 #include "cache/mirror.h"
 
-// Changes one head of the values of slots that are about to be packed. They are listed by lineage and then by age.
+// How many of the first slots that are about to be packed are compared with each other. They are listed by lineage and
+// then by age.
+int tq_repeat_group(const tq_cache *cache, const int32_t *slots, int count);
+
+// Changes one head of the values of such slots, on a CPU.
 void tq_dither_slots(const tq_cache *cache, const int32_t *slots, int count, int head);
 
 // The same for all heads of imported values that are about to be coded for the first time.

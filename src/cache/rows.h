@@ -1,7 +1,7 @@
 // One head of one cell as floats. Values are in their stored form: rotated, unless the side is f16.
 #pragma once
 
-#include "cache/engine.h"
+#include "cache/mirror.h"
 
 static inline bool tq_tiles_hold_rows(const tq_cache *cache, tq_side side) {
     const tq_format format = tq_side_of(cache, side)->format;
@@ -36,6 +36,7 @@ static inline void tq_row_store_in_slot(const tq_cache *cache, tq_side side, int
     for (int i = 0; i < labelled; i++) {
         ((tq_half *)stored)[i] &= (tq_half)~1U;
     }
+    tq_touch_row(cache, slot, side);
 }
 
 // Whether callers read and write this side. They never give values that are part of the keys.
@@ -76,7 +77,7 @@ static inline bool tq_is_in_tile(const tq_cache *cache, tq_side stored, int cell
 void tq_row_rotate(const tq_cache *cache, tq_side side, float *row);
 void tq_row_rotate_back(const tq_cache *cache, tq_side side, float *row);
 
-// Reads a cell as attention sees it. Keys come out at their present positions.
+// On a CPU, reads a cell as attention sees it. Keys come out at their present positions.
 void tq_rows_read(const tq_cache *cache, tq_side side, int head, int cell, float *row);
 
 // The same from the tile, even for a cell in the window, for cells that share a tile and, for keys, a tag.

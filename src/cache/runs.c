@@ -1,13 +1,13 @@
 #include "cache/runs.h"
 
-#include "cache/engine.h"
 #include "cache/frames.h"
+#include "cache/mirror.h"
+#include "cache/row_rules.h"
+#include "cache/statistics.h"
 #include "cache/window.h"
 
 enum { FEW_KEYS = 16 }; // too few to tell how keys vary
 
-// A key this many times the usual squared distance from the mean is left out of the statistics.
-static constexpr float OUTLIER = 32;
 // A frame's scales reach this many times as far as the keys that it was fitted on, for keys that join it later.
 static constexpr float HEADROOM = 4;
 // The square of f16's smallest step. No variance is taken to be less.
@@ -50,12 +50,13 @@ static int mark_usual_keys(const tq_cache *cache, const tq_run *keys, int head, 
     for (int i = 0; i < keys->count; i++) {
         load_key(cache, head, keys->slots[i], key);
         distances[i] = squared_distance(key, middle, ones, size);
-        octaves[tq_float_bits(distances[i]) >> 23 & 0xFF]++;
+        octaves[tq_octave_of(distances[i])]++;
     }
     int octave = 0;
-    for (int below = octaves[0]; below < keys->count - keys->count / 8 && octave < 240; below += octaves[++octave]) {
+    for (int below = octaves[0]; below < tq_usual_count(keys->count) && octave < TQ_HIGHEST_USUAL_OCTAVE;) {
+        below += octaves[++octave];
     }
-    const float limit = OUTLIER * tq_float_from_bits((uint32_t)(octave + 1) << 23);
+    const float limit = tq_outlier_distance(octave);
     int count = 0;
     for (int i = 0; i < keys->count; i++) {
         usual[i] = distances[i] <= limit;
@@ -77,7 +78,8 @@ static void bound_variance(const float *mean, int size, int count, float *varian
     }
 }
 
-static void measure_head(const tq_cache *cache, const tq_run *keys, int head, float *mean, float *variance) {
+// Returns how many keys the mean and the variance are of.
+static int measure_on_cpu(const tq_cache *cache, const tq_run *keys, int head, float *mean, float *variance) {
     const int size = cache->layout.keys.size;
     bool usual[TQ_LONGEST_RUN];
     const int count = mark_usual_keys(cache, keys, head, usual);
@@ -105,13 +107,53 @@ static void measure_head(const tq_cache *cache, const tq_run *keys, int head, fl
         variance[i] = TQ_MAX(variance[i] / (float)count - offset * offset, 0);
         mean[i] = origin[i] + offset;
     }
-    bound_variance(mean, size, TQ_MAX(count, 1), variance);
+    return count;
+}
+
+// The same. The lineage's query energies come with them, since its basis is chosen next.
+static int measure_on_gpu(const tq_cache *cache, const tq_run *run, int head, float *mean, float *variance) {
+    const size_t bytes = (size_t)cache->layout.keys.size * sizeof *mean;
+    const tq_measured_keys found = cache->engine->mirror->measure(cache, run, head);
+    memcpy(mean, found.mean, bytes);
+    memcpy(variance, found.variance, bytes);
+    if (tq_run_statistics(cache, run) != TQ_NONE) {
+        memcpy(tq_query_energy(cache, tq_run_statistics(cache, run), head), found.query_energy, bytes);
+    }
+    return found.usual_keys;
 }
 
 void tq_run_measure(const tq_cache *cache, const tq_run *run) {
     for (int head = 0; head < cache->layout.heads; head++) {
-        measure_head(cache, run, head, tq_fitted_mean(cache, head), tq_fitted_variance(cache, head));
+        float *mean = tq_fitted_mean(cache, head);
+        float *variance = tq_fitted_variance(cache, head);
+        const int count = (cache->mirror ? measure_on_gpu : measure_on_cpu)(cache, run, head, mean, variance);
+        bound_variance(mean, cache->layout.keys.size, TQ_MAX(count, 1), variance);
     }
+}
+
+// The largest squared distance of a finite key from `mean`. A GPU measures a run before its basis is chosen, so it
+// gives the distance of the farthest corner of a box around the keys. That takes one or two of a frame's 15 octaves.
+static float farthest_key(const tq_cache *cache, const tq_run *run, int head, const float *mean, const float *weights) {
+    const int size = cache->layout.keys.size;
+    float key[TQ_MAX_HEAD_SIZE];
+    if (cache->mirror) {
+        const tq_half *bounds = cache->engine->mirror->measure(cache, run, head).bounds;
+        for (int i = 0; i < size; i++, bounds += 2) {
+            const float least = tq_half_to_float(bounds[0]);
+            const float largest = tq_half_to_float(bounds[1]);
+            key[i] = largest - mean[i] > mean[i] - least ? largest : least;
+        }
+        return squared_distance(key, mean, weights, size);
+    }
+    float farthest = 0;
+    for (int i = 0; i < run->count; i++) {
+        load_key(cache, head, run->slots[i], key);
+        const float distance = squared_distance(key, mean, weights, size);
+        if (isfinite(distance)) {
+            farthest = fmaxf(farthest, distance);
+        }
+    }
+    return farthest;
 }
 
 // The gain at which the top exponent holds any band of the run's farthest key. That key is taken to be at least
@@ -132,14 +174,7 @@ static float gain_for(const tq_cache *cache, const tq_run *run, tq_tag frame, in
         own_size += weight * weight * (mean[basis.order[i]] * mean[basis.order[i]] + 0x1p20F * LEAST_VARIANCE);
         least_reach = fminf(least_reach, tq_rung_value(basis.rungs[band]) * tq_band_spread(basis.widths[band]));
     }
-    float farthest = own_size * least_distance;
-    for (int i = 0; i < run->count; i++) {
-        load_key(cache, head, run->slots[i], key);
-        const float distance = squared_distance(key, mean, weights, size);
-        if (isfinite(distance)) {
-            farthest = fmaxf(farthest, distance);
-        }
-    }
+    const float farthest = fmaxf(own_size * least_distance, farthest_key(cache, run, head, mean, weights));
     return sqrtf(farthest / TQ_BAND) / least_reach / (float)(1 << (TQ_EXPONENT_TOP + 2));
 }
 

@@ -16,6 +16,12 @@ static inline float *tq_fitted_variance(const tq_cache *cache, int head) {
     return tq_fitted_mean(cache, cache->layout.heads + head);
 }
 
+// The entry of the statistics that the run's lineage has, or TQ_NONE.
+static inline int tq_run_statistics(const tq_cache *cache, const tq_run *run) {
+    const int lineage = cache->slots[run->slots[0]].lineage;
+    return lineage == TQ_NONE ? TQ_NONE : cache->lineages[lineage].statistics;
+}
+
 // Leaves the run's mean and variance in the cache's `fitted`.
 void tq_run_measure(const tq_cache *cache, const tq_run *run);
 

@@ -108,15 +108,18 @@ void tq_observe_mask(tq_cache *cache, const tq_mask *mask) {
             tq_lineage_sample_last(cache, mask, i);
         }
     }
+    cache->seals = mark_due_slots(cache);
 }
 
 void tq_observe_rows(tq_cache *cache, const tq_attention *attention) {
     const tq_sample *sample = cache->samples;
     const tq_sample *end = sample + cache->sample_count;
     for (; sample < end && sample->stands_for > 0; sample++) {
-        tq_statistics_add_query(cache, attention, *sample);
+        if (!cache->mirror) {
+            tq_statistics_add_query(cache, attention, *sample);
+        }
     }
-    if (!mark_due_slots(cache)) {
+    if (!cache->seals) {
         return;
     }
     bool sinks_changed = false;
@@ -136,6 +139,9 @@ tq_status tq_cache_observe(tq_cache *cache, const tq_attention *attention) {
         return status;
     }
     tq_observe_mask(cache, attention ? attention->mask : nullptr);
+    if (cache->mirror) {
+        cache->engine->mirror->observe(cache, attention);
+    }
     tq_observe_rows(cache, attention);
     return tq_mirror_status(cache);
 }

@@ -3,8 +3,8 @@
 
 #include "cache/cache.h"
 
-// The two halves of tq_cache_observe. The first reads the mask and lists the cache's samples. The second reads their
-// queries and the window's rows, which a GPU may send later. It needs no mask.
+// The two halves of tq_cache_observe. The first reads the mask, lists the cache's samples and marks the due slots. The
+// second judges by the samples' queries and the window's rows, or by what a GPU has reported of them. It needs no mask.
 void tq_observe_mask(tq_cache *cache, const tq_mask *mask);
 void tq_observe_rows(tq_cache *cache, const tq_attention *attention);
 

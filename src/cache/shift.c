@@ -21,19 +21,20 @@ static int32_t shifted(const tq_cache *cache, tq_tag frame, int32_t move) {
 
 // Frames that were fitted for slots suit the old positions only.
 static void move_rows(tq_cache *cache, const int32_t *moves) {
-    const bool tiles_turn = !tq_has_frames(&cache->layout);
-    tq_last_turn last = {};
-    for (int cell = 0; cell < cache->layout.cells; cell++) {
-        const int slot = moves[cell] != 0 ? tq_slot_of(cache, cell) : TQ_NONE;
-        if (slot != TQ_NONE) {
+    for (int slot = 0; slot < cache->slot_count; slot++) {
+        if (moves[cache->slots[slot].cell] != 0) {
             tq_slot_assign(cache, slot, TQ_TAG_EMPTY);
-            tq_turn_stored_keys(cache, cell, moves[cell], &last);
-        } else if (moves[cell] != 0 && tiles_turn && !cache->mirror && tq_tag_of(cache, cell) == TQ_TAG_PLAIN) {
-            tq_turn_stored_keys(cache, cell, moves[cell], &last);
         }
     }
-    if (tiles_turn && cache->mirror) {
+    if (cache->mirror) {
         cache->engine->mirror->turn(cache, moves);
+        return;
+    }
+    tq_last_turn last = {};
+    for (int cell = 0; cell < cache->layout.cells; cell++) {
+        if (moves[cell] != 0 && tq_key_is_halves(cache, cell)) {
+            tq_turn_stored_keys(cache, cell, moves[cell], &last);
+        }
     }
 }
 

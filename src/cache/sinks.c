@@ -1,11 +1,11 @@
 #include "cache/sinks.h"
 
+#include "cache/row_rules.h"
 #include "cache/rows.h"
 
 enum {
     MOST_KEPT = TQ_FIRST_TOKENS + TQ_LARGEST_WINDOW / TQ_WINDOW_PER_SINK,
     MOST_RATED = MOST_KEPT + TQ_TILE,
-    SAMPLED_HEADS = 16
 };
 
 // Shares of the attention that goes to the rated slots. A rating moves by FADE of the way to each new share.
@@ -35,28 +35,44 @@ static float score_of(const tq_cache *cache, int head, int slot, const float *qu
     return cache->engine->dot(query, key, layout->shared + layout->keys.size);
 }
 
+// The scores of the field's slots for one of the rating heads. Returns that head's learned sink.
+static float score_on_cpu(const tq_cache *cache, const tq_attention *attention, tq_sample last, int sample,
+                          const field *rated, float *scores) {
+    const tq_layout *layout = &cache->layout;
+    const int head = tq_rating_head(attention->heads, sample);
+    float query[TQ_MAX_HEAD_SIZE];
+    memcpy(query, tq_query(attention, last.slice, last.token, head),
+           (size_t)(layout->shared + layout->keys.size) * sizeof *query);
+    if (layout->shared) {
+        tq_row_rotate(cache, TQ_VALUES, query);
+    }
+    for (int i = 0; i < rated->count; i++) {
+        scores[i] =
+            score_of(cache, head / (attention->heads / layout->heads), rated->slots[i], query) * attention->scale;
+    }
+    return attention->sinks ? attention->sinks[head] : TQ_NO_SCORE;
+}
+
+static float score_on_gpu(const tq_cache *cache, int sample, const field *rated, float *scores) {
+    for (int i = 0; i < rated->count; i++) {
+        scores[i] = cache->engine->mirror->rating_scores(cache, rated->slots[i])[sample];
+    }
+    return cache->engine->mirror->rating_scores(cache, TQ_NONE)[sample];
+}
+
 // Each slot's share in a softmax over the field, as a mean over some query heads.
 static void measure_shares(const tq_cache *cache, const tq_attention *attention, tq_sample last, field *rated) {
-    const tq_layout *layout = &cache->layout;
-    const int samples = TQ_MIN(attention->heads, SAMPLED_HEADS);
+    const int samples = tq_rating_heads(attention->heads);
     memset(rated->shares, 0, sizeof rated->shares);
     for (int sample = 0; sample < samples; sample++) {
-        const int head = sample * attention->heads / samples;
-        float query[TQ_MAX_HEAD_SIZE];
-        memcpy(query, tq_query(attention, last.slice, last.token, head),
-               (size_t)(layout->shared + layout->keys.size) * sizeof *query);
-        if (layout->shared) {
-            tq_row_rotate(cache, TQ_VALUES, query);
-        }
         float weights[MOST_RATED];
-        const float sink = attention->sinks ? attention->sinks[head] : TQ_NO_SCORE;
+        const float sink = cache->mirror ? score_on_gpu(cache, sample, rated, weights)
+                                         : score_on_cpu(cache, attention, last, sample, rated, weights);
         float largest = sink;
         for (int i = 0; i < rated->count; i++) {
-            const int slot = rated->slots[i];
-            weights[i] =
-                cache->slots[slot].seen
-                    ? score_of(cache, head / (attention->heads / layout->heads), slot, query) * attention->scale
-                    : -INFINITY;
+            if (!cache->slots[rated->slots[i]].seen) {
+                weights[i] = -INFINITY;
+            }
             largest = weights[i] > largest ? weights[i] : largest;
         }
         float total = expf(sink - largest);
@@ -122,6 +138,9 @@ static void gather_kept(tq_cache *cache, int lineage, field *rated) {
 }
 
 bool tq_sinks_review(tq_cache *cache, const tq_attention *attention, tq_sample last) {
+    if (cache->mirror && !cache->engine->mirror->rating_scores(cache, TQ_NONE)) {
+        return false;
+    }
     const int lineage = last.lineage;
     bool changed = false;
     field rated;

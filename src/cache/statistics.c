@@ -1,6 +1,7 @@
 #include "cache/statistics.h"
 
-#include "cache/engine.h"
+#include "cache/mirror.h"
+#include "cache/row_rules.h"
 
 enum {
     QUERY_HORIZON = 1024,   // tokens over which the statistics of queries fade
@@ -37,8 +38,12 @@ static void take_entry(tq_cache *cache, int index, int entry) {
     tq_lineage *lineage = &cache->lineages[index];
     const tq_lineage *parent = lineage->parent != TQ_NONE ? &cache->lineages[lineage->parent] : nullptr;
     float *statistics = tq_query_energy(cache, entry, 0);
-    if (parent && parent->statistics != TQ_NONE) {
-        memmove(statistics, tq_query_energy(cache, parent->statistics, 0), tq_statistics_bytes(&cache->layout));
+    const int inherited = parent ? parent->statistics : TQ_NONE;
+    if (cache->mirror) {
+        cache->engine->mirror->start_energies(cache, entry, inherited);
+    }
+    if (inherited != TQ_NONE) {
+        memmove(statistics, tq_query_energy(cache, inherited, 0), tq_statistics_bytes(&cache->layout));
         lineage->queries = (int16_t)TQ_MIN(parent->queries, INHERITED_TOKENS);
         lineage->keys = parent->keys;
         lineage->until_review = parent->until_review;
@@ -66,13 +71,17 @@ void tq_statistics_hand_out(tq_cache *cache) {
     }
 }
 
+float tq_statistics_count_query(tq_cache *cache, tq_sample sample) {
+    tq_lineage *lineage = &cache->lineages[sample.lineage];
+    lineage->queries = (int16_t)TQ_MIN(lineage->queries + sample.stands_for, QUERY_HORIZON);
+    return (float)sample.stands_for / (float)lineage->queries;
+}
+
 void tq_statistics_add_query(tq_cache *cache, const tq_attention *attention, tq_sample sample) {
     const tq_layout *layout = &cache->layout;
     const int size = layout->keys.size;
     const int group = attention->heads / layout->heads;
-    tq_lineage *lineage = &cache->lineages[sample.lineage];
-    lineage->queries = (int16_t)TQ_MIN(lineage->queries + sample.stands_for, QUERY_HORIZON);
-    const float share = (float)sample.stands_for / (float)lineage->queries;
+    const float share = tq_statistics_count_query(cache, sample);
     for (int head = 0; head < layout->heads; head++) {
         float energy[TQ_MAX_HEAD_SIZE];
         memset(energy, 0, (size_t)size * sizeof *energy);
@@ -82,10 +91,9 @@ void tq_statistics_add_query(tq_cache *cache, const tq_attention *attention, tq_
                 energy[i] += query[layout->shared + i] * query[layout->shared + i];
             }
         }
-        float *mean = tq_query_energy(cache, lineage->statistics, head);
+        float *mean = tq_query_energy(cache, cache->lineages[sample.lineage].statistics, head);
         for (int i = 0; i < size; i++) {
-            const float finite = energy[i] < 1e12F ? energy[i] : 0; // NaN too
-            mean[i] += (finite - mean[i]) * share;
+            mean[i] += (tq_believable_energy(energy[i]) - mean[i]) * share;
         }
     }
 }

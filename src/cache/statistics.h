@@ -8,6 +8,10 @@
 void tq_statistics_hand_out(tq_cache *cache);
 void tq_statistics_release(tq_cache *cache, int lineage);
 
+// Returns the share of the lineage's mean energies that the sample's queries are to take.
+float tq_statistics_count_query(tq_cache *cache, tq_sample sample);
+
+// Counts the sample, and adds its queries on the CPU.
 void tq_statistics_add_query(tq_cache *cache, const tq_attention *attention, tq_sample sample);
 
 static inline float *tq_query_energy(const tq_cache *cache, int entry, int head) {

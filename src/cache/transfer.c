@@ -155,23 +155,8 @@ static void for_each_run(const tq_cache *cache, const tq_transfer *transfer,
     }
 }
 
-void tq_read_tiles(const tq_cache *cache, const tq_transfer *transfer) {
-    if (cache->mirror) {
-        cache->engine->mirror->read(cache, transfer);
-    } else {
-        for_each_run(cache, transfer, read_run);
-    }
-}
-
-void tq_store_tiles(const tq_cache *cache, const tq_transfer *transfer) {
-    if (!cache->mirror) {
-        for_each_run(cache, transfer, store_run);
-    } else if (transfer->count > 0) {
-        cache->engine->mirror->store(cache, transfer);
-    }
-}
-
-void tq_read_slot(const tq_cache *cache, tq_side side, int cell, tq_half *row) {
+// The sides of a cell that are not in its tile.
+static void read_slot(const tq_cache *cache, tq_side side, int cell, tq_half *row) {
     for (tq_side stored = TQ_KEYS; stored <= TQ_VALUES; stored++) {
         if (tq_row_part_of(cache, side, stored).size == 0 || tq_is_in_tile(cache, stored, cell)) {
             continue;
@@ -184,6 +169,25 @@ void tq_read_slot(const tq_cache *cache, tq_side side, int cell, tq_half *row) {
     }
 }
 
+void tq_read_cells(const tq_cache *cache, const tq_transfer *transfer) {
+    if (cache->mirror) {
+        cache->engine->mirror->read(cache, transfer);
+        return;
+    }
+    for_each_run(cache, transfer, read_run);
+    for (int i = 0; i < transfer->count; i++) {
+        read_slot(cache, transfer->side, transfer->first_cell + i, tq_transfer_part(cache, transfer, i, i + 1).rows);
+    }
+}
+
+void tq_store_tiles(const tq_cache *cache, const tq_transfer *transfer) {
+    if (cache->mirror) {
+        cache->engine->mirror->store(cache, transfer);
+    } else {
+        for_each_run(cache, transfer, store_run);
+    }
+}
+
 void tq_store_slot(const tq_cache *cache, tq_side side, int slot, const tq_half *row) {
     for (tq_side stored = TQ_KEYS; stored <= TQ_VALUES; stored++) {
         for (int head = 0; tq_row_part_of(cache, side, stored).size > 0 && head < cache->layout.heads; head++) {
@@ -192,5 +196,4 @@ void tq_store_slot(const tq_cache *cache, tq_side side, int slot, const tq_half 
             tq_row_store_in_slot(cache, stored, head, slot, floats);
         }
     }
-    tq_touch(cache, TQ_TABLE_SLOT_ROWS, slot);
 }

@@ -95,7 +95,4 @@ void tq_turn_stored_keys(tq_cache *cache, int cell, int32_t move, tq_last_turn *
             tq_row_store(cache, TQ_KEYS, key, stored);
         }
     }
-    if (slot != TQ_NONE) {
-        tq_touch(cache, TQ_TABLE_SLOT_ROWS, slot);
-    }
 }

@@ -34,6 +34,16 @@ static void unlink_slot(tq_cache *cache, int index) {
     relink(cache, slot, slot->newer, slot->older);
 }
 
+void tq_slot_copy_rows(const tq_cache *cache, int to, int from) {
+    memcpy(tq_slot_row(cache, TQ_KEYS, 0, to), tq_slot_row(cache, TQ_KEYS, 0, from), cache->layout.slot_bytes);
+}
+
+void tq_slot_zero_rows(const tq_cache *cache, int slot) {
+    memset(tq_slot_row(cache, TQ_KEYS, 0, slot), 0, cache->layout.slot_bytes);
+    tq_touch_row(cache, slot, TQ_KEYS);
+    tq_touch_row(cache, slot, TQ_VALUES);
+}
+
 static void remove_slot(tq_cache *cache, int index) {
     unlink_slot(cache, index);
     const int last = --cache->slot_count;
@@ -41,8 +51,11 @@ static void remove_slot(tq_cache *cache, int index) {
         cache->slots[index] = cache->slots[last];
         relink(cache, &cache->slots[index], index, index);
         set_tag(cache, cache->slots[index].cell, TQ_TAG_SLOT + (tq_tag)index);
-        tq_touch(cache, TQ_TABLE_SLOT_ROWS, index);
-        memcpy(tq_slot_row(cache, TQ_KEYS, 0, index), tq_slot_row(cache, TQ_KEYS, 0, last), cache->layout.slot_bytes);
+    }
+    if (cache->mirror) {
+        cache->engine->mirror->remove_row(cache, index, last);
+    } else if (index != last) {
+        tq_slot_copy_rows(cache, index, last);
     }
 }
 

@@ -13,6 +13,13 @@ void tq_cell_retag(tq_cache *cache, int cell, tq_tag tag);
 // Sets the frame that a slot is to be sealed under, or with TQ_TAG_EMPTY forgets it.
 void tq_slot_assign(tq_cache *cache, int slot, tq_tag frame);
 
+// A new slot may have been another sequence's, and a side that is never written must read as zeros.
+void tq_slot_zero_rows(const tq_cache *cache, int slot);
+void tq_slot_copy_rows(const tq_cache *cache, int to, int from);
+
+// tq_cache_claim, for a caller that fills all the rows itself.
+tq_status tq_window_claim(tq_cache *cache, const int32_t *cells, int count);
+
 void tq_window_cancel_seal(tq_cache *cache);
 
 // Makes room for `count` more slots. It fails, and changes nothing, if more than a batch would wait to be sealed, or

@@ -5,7 +5,9 @@
 
 #define TQ_GPU_KERNELS(X)                                                                                              \
     X(write)                                                                                                           \
-    X(gather)                                                                                                          \
+    X(move)                                                                                                            \
+    X(rate)                                                                                                            \
+    X(measure)                                                                                                         \
     X(prepare)                                                                                                         \
     X(encode)                                                                                                          \
     X(export)                                                                                                          \
@@ -22,11 +24,11 @@
 #define TQ_GPU_KERNEL_NUMBER(name) TQ_KERNEL_##name,
 typedef enum { TQ_GPU_KERNELS(TQ_GPU_KERNEL_NUMBER) TQ_KERNELS } tq_kernel;
 
-// The common buffer has the constants, then a ring for lists, then scratch.
+// The common buffer has the constants, and then scratch. Input 3 has the launch's lists, which are named by their
+// offsets.
 enum { TQ_BUFFER_KEYS, TQ_BUFFER_VALUES, TQ_BUFFER_TABLES, TQ_BUFFER_COMMON, TQ_BUFFER_INPUT };
-enum { TQ_INPUTS = 4, TQ_BUFFER_OUTPUT = TQ_BUFFER_INPUT + TQ_INPUTS, TQ_BUFFERS };
-enum { TQ_RING_START = 16384, TQ_RING_BYTES = 1 << 20, TQ_GPU_SCRATCH_BYTES = 12 << 20 };
-enum { TQ_SCRATCH_START = TQ_RING_START + TQ_RING_BYTES };
+enum { TQ_LIST_INPUT = 3, TQ_INPUTS, TQ_BUFFER_OUTPUT = TQ_BUFFER_INPUT + TQ_INPUTS, TQ_BUFFERS };
+enum { TQ_SCRATCH_START = 16384, TQ_GPU_SCRATCH_BYTES = 12 << 20 };
 
 enum {
     TQ_MOST_GROUP_ROWS = 8,  // queries that share one unpacking of a tile
@@ -52,6 +54,7 @@ typedef struct {
 typedef struct {
     uint64_t tags; // these are offsets in the buffer of tables
     uint64_t slot_rows;
+    uint64_t energies;
     uint64_t frames;
     uint64_t frame_data;
     uint64_t bases;
@@ -86,8 +89,42 @@ typedef struct {
     int32_t cell;
     int32_t row; // a slot, or the number of a given row
     int32_t frame;
-    int32_t known; // the row was decoded from given scales
+    uint8_t flags;
+    uint8_t number;      // of the token in its sequence
+    uint8_t jobs_before; // in the group of jobs whose values are compared for repeats
+    uint8_t group_jobs;  // 0 if the value gets no noise
 } tq_gpu_job;
+
+enum { TQ_JOB_KEY = 1, TQ_JOB_VALUE = 2, TQ_JOB_KNOWN = 4 }; // the last: the row was decoded from given scales
+
+typedef struct {
+    int32_t to;
+    int32_t from;
+} tq_gpu_move;
+
+enum { TQ_MOVED_HALVES = 128 }; // by one group
+
+// Something that policy wants to know, about the items of a list. See kernels/observe.h.
+typedef struct {
+    int32_t subject;
+    int32_t count;
+    uint32_t items;
+    uint32_t answer; // its place in the output, in floats
+    float kept;      // the share of the old energies that stays
+} tq_gpu_question;
+
+typedef struct {
+    uint16_t slice;
+    uint16_t token;
+    float weight;
+} tq_gpu_sample;
+
+// The answer about one head of a run has so many arrays by channel, and then the count of usual keys.
+enum { TQ_MEASURED_MEAN, TQ_MEASURED_VARIANCE, TQ_MEASURED_ENERGY, TQ_MEASURED_BOUNDS, TQ_MEASURED_ARRAYS };
+
+static inline int tq_gpu_measured_floats(int size) {
+    return TQ_MEASURED_ARRAYS * size + 1;
+}
 
 // A slot of the window that some token of a slice sees.
 typedef struct {
@@ -156,8 +193,8 @@ typedef struct {
     int32_t shares;      // threads that sum the same channels
     int32_t first_chunk; // of this launch, counted through all heads and slices
     int32_t has_sinks;
-    int32_t keeps_queries; // the last kernel copies them to input 3, for policy to read
-    int32_t unused;
+    uint32_t seen_slots;   // a list of the slots that each slice sees, oldest first
+    uint32_t window_edges; // a list of each slice's first and end index in that
     float scale;
     float softcap;
     float alibi_bias;
@@ -210,8 +247,8 @@ typedef struct {
     tq_gpu_attention attention;
     tq_gpu_pass pass;
     tq_gpu_product product;
-    uint32_t list;  // an offset in the common buffer
+    uint32_t list;
     int32_t count;  // in the list
-    int32_t side;   // the stored side: 0 for keys
-    int32_t number; // a first cell
+    int32_t number; // a first cell or job
+    int32_t unused;
 } tq_gpu_arguments;

@@ -77,31 +77,34 @@ static void plan_splits(const tq_gpu *gpu, int chunks, int slots, tq_gpu_attenti
     plan->splits = plan->window_splits + TQ_CEIL_DIV(plan->mask_tiles, plan->split_tiles);
 }
 
-bool tq_gpu_plan_attention(const tq_cache *cache, const tq_attention *attention, tq_gpu_launch *launch) {
-    tq_gpu *gpu = cache->mirror->gpu;
-    const tq_mask *mask = attention->mask;
-    const tq_gpu_mask *sent = tq_gpu_send_mask(gpu, mask);
-    const int slots = sent ? tq_gpu_send_seen_slots(cache, sent, launch) : -1;
-    if (!tq_mirror_check(cache, slots >= 0) || !sent) {
-        return false;
-    }
-    tq_gpu_bind(launch, 1, (tq_gpu_place){sent->array.memory, 0});
-    tq_gpu_attention *plan = &launch->arguments.attention;
-    *plan = (tq_gpu_attention){
+tq_gpu_attention tq_gpu_describe_queries(const tq_attention *attention) {
+    return (tq_gpu_attention){
         .head_stride = attention->head_stride,
         .token_stride = attention->token_stride,
         .slice_stride = attention->slice_stride,
-        .mask_joined = sent->joined,
-        .mask_bits = sent->bits,
-        .mask_biases = sent->biases,
-        .mask_tiles = (int32_t)(mask->token_words / TQ_TILE_WORDS),
         .heads = attention->heads,
-        .tokens = mask->source.tokens,
+        .tokens = attention->mask->source.tokens,
         .has_sinks = attention->sinks != nullptr,
         .scale = attention->scale,
         .softcap = attention->softcap,
         .alibi_bias = attention->alibi_bias,
     };
+}
+
+bool tq_gpu_plan_attention(const tq_cache *cache, const tq_attention *attention, tq_gpu_launch *launch) {
+    tq_gpu *gpu = cache->mirror->gpu;
+    const tq_gpu_mask *sent = tq_gpu_send_mask(gpu, attention->mask);
+    if (!sent) {
+        return false;
+    }
+    tq_gpu_bind(launch, 1, (tq_gpu_place){sent->array.memory, 0});
+    tq_gpu_attention *plan = &launch->arguments.attention;
+    *plan = tq_gpu_describe_queries(attention);
+    plan->mask_joined = sent->joined;
+    plan->mask_bits = sent->bits;
+    plan->mask_biases = sent->biases;
+    plan->mask_tiles = (int32_t)(attention->mask->token_words / TQ_TILE_WORDS);
+    const int slots = tq_gpu_list_seen_slots(cache, sent, plan);
     const int rows = plan->tokens * (attention->heads / cache->layout.heads);
     fit_group(gpu, &launch->arguments.cache, rows, plan);
     // NOLINTNEXTLINE(clang-analyzer-core.DivideZero): a cache that fits no group is refused when it is made
@@ -110,7 +113,8 @@ bool tq_gpu_plan_attention(const tq_cache *cache, const tq_attention *attention,
     return true;
 }
 
-void tq_gpu_attend_bound(const tq_cache *cache, const tq_attention *attention, tq_gpu_launch *launch) {
+void tq_gpu_attend_bound(const tq_cache *cache, const tq_attention *attention, tq_gpu_launch *launch,
+                         tq_questions *questions) {
     tq_gpu *gpu = cache->mirror->gpu;
     tq_gpu_attention *plan = &launch->arguments.attention;
     const tq_kernel kernel = plan->chunk_rows == FEWEST_ROWS ? TQ_KERNEL_attend4 : TQ_KERNEL_attend8;
@@ -121,30 +125,40 @@ void tq_gpu_attend_bound(const tq_cache *cache, const tq_attention *attention, t
         const size_t count = (size_t)TQ_MIN(chunks - plan->first_chunk, most);
         tq_gpu_run(gpu, launch, kernel, count * (size_t)plan->splits, local_words(&launch->arguments.cache, plan));
         tq_gpu_launch finish = *launch;
-        tq_gpu_bind(&finish, 3, (tq_gpu_place){gpu->samples.memory, 0});
-        tq_gpu_run(gpu, &finish, TQ_KERNEL_finish, count * (size_t)plan->chunk_rows, (size_t)finish_words);
+        const size_t energy_groups = (size_t)questions->energies.count * (size_t)cache->layout.heads;
+        finish.arguments.list = questions->energies.list;
+        finish.arguments.number = (int32_t)count * plan->chunk_rows;
+        questions->energies.count = 0;
+        tq_gpu_run(gpu, &finish, TQ_KERNEL_finish, (size_t)finish.arguments.number + energy_groups,
+                   (size_t)finish_words);
     }
+}
+
+bool tq_gpu_stage_queries(const tq_cache *cache, const tq_attention *attention, tq_gpu_launch *launch) {
+    tq_gpu *gpu = cache->mirror->gpu;
+    const tq_mask_source *source = &attention->mask->source;
+    const float *last = tq_query(attention, source->slices - 1, source->tokens - 1, attention->heads - 1);
+    const size_t floats =
+        (size_t)(last - attention->queries) + (size_t)(cache->layout.shared + cache->layout.keys.size);
+    return tq_gpu_stage(gpu, launch, 0, attention->queries, floats * sizeof(float)) &&
+           tq_gpu_stage(gpu, launch, 2, attention->sinks, (size_t)attention->heads * sizeof(float));
 }
 
 void tq_gpu_attend_staged(const tq_cache *cache, const tq_attention *attention, const tq_attention_host *host) {
     tq_gpu *gpu = cache->mirror->gpu;
     const tq_mask_source *source = &attention->mask->source;
-    const float *last = tq_query(attention, source->slices - 1, source->tokens - 1, attention->heads - 1);
-    const size_t query_floats =
-        (size_t)(last - attention->queries) + (size_t)(cache->layout.shared + cache->layout.keys.size);
-    const size_t head_bytes = (size_t)attention->heads * sizeof(float);
-    const size_t output_bytes =
-        (size_t)source->slices * (size_t)source->tokens * (size_t)cache->layout.values.size * head_bytes;
+    const size_t output_bytes = (size_t)source->slices * (size_t)source->tokens * (size_t)attention->heads *
+                                (size_t)cache->layout.values.size * sizeof(float);
     tq_gpu_launch launch;
     if (tq_mirror_begin(cache, &launch) &&
-        tq_mirror_check(cache, tq_gpu_stage(gpu, &launch, 0, attention->queries, query_floats * sizeof(float)) &&
-                                   tq_gpu_stage(gpu, &launch, 2, attention->sinks, head_bytes) &&
-                                   tq_gpu_stage(gpu, &launch, TQ_INPUTS, nullptr, output_bytes)) &&
-        tq_gpu_plan_attention(cache, attention, &launch)) {
+        tq_mirror_check(cache, tq_gpu_stage_queries(cache, attention, &launch) &&
+                                   tq_gpu_stage(gpu, &launch, TQ_INPUTS, nullptr, output_bytes) &&
+                                   tq_gpu_plan_attention(cache, attention, &launch) &&
+                                   tq_gpu_send_lists(gpu, &launch))) {
         if (host) {
             tq_gpu_attend_on_host(cache, attention, &launch, host);
         } else {
-            tq_gpu_attend_bound(cache, attention, &launch);
+            tq_gpu_attend_bound(cache, attention, &launch, &(tq_questions){});
         }
         tq_gpu_unstage(gpu, attention->output, output_bytes);
     }

@@ -2,8 +2,9 @@
 
 #include <stdarg.h>
 #include <stdio.h>
+#include <stdlib.h>
 
-enum { ALIGNMENT = 64, LEAST_PINNED_BYTES = 1 << 16 };
+enum { ALIGNMENT = 64, LIST_ALIGNMENT = 16, LEAST_PINNED_BYTES = 1 << 16 };
 
 #define TQ_KERNEL_NAME(name) "tq_kernel_" #name,
 const char *const tq_kernel_names[TQ_KERNELS] = {TQ_GPU_KERNELS(TQ_KERNEL_NAME)};
@@ -114,12 +115,35 @@ void tq_gpu_zero(tq_gpu *gpu, tq_gpu_place to, size_t bytes) {
     }
 }
 
-// The queue runs in order, so the ring may wrap with no wait.
-uint32_t tq_gpu_send_list(tq_gpu *gpu, const void *list, size_t bytes) {
-    const size_t start = gpu->list_end + bytes <= TQ_RING_BYTES ? gpu->list_end : 0;
-    gpu->list_end = start + aligned(bytes);
-    tq_gpu_upload(gpu, (tq_gpu_place){gpu->common, TQ_RING_START + start}, list, bytes);
-    return (uint32_t)(TQ_RING_START + start);
+bool tq_gpu_fit_list(tq_gpu_list *list, size_t bytes) {
+    if (bytes > list->bytes) {
+        void *larger = realloc(list->data, 2 * bytes);
+        if (!larger) {
+            return false;
+        }
+        *list = (tq_gpu_list){larger, 2 * bytes};
+    }
+    return true;
+}
+
+void *tq_gpu_add_list(tq_gpu *gpu, size_t bytes, uint32_t *offset) {
+    const size_t end = gpu->lists_end + (bytes / LIST_ALIGNMENT + 1) * LIST_ALIGNMENT;
+    if (end > UINT32_MAX || !tq_gpu_fit_list(&gpu->lists, end)) {
+        gpu->lists_lack_memory = true;
+        return nullptr;
+    }
+    *offset = (uint32_t)gpu->lists_end;
+    gpu->lists_end = end;
+    return tq_gpu_list_at(gpu, *offset);
+}
+
+// The queue runs in order, so new lists may take the place of those that earlier launches still need.
+bool tq_gpu_send_lists(tq_gpu *gpu, tq_gpu_launch *launch) {
+    const bool sent =
+        !gpu->lists_lack_memory && tq_gpu_stage(gpu, launch, TQ_LIST_INPUT, gpu->lists.data, gpu->lists_end);
+    gpu->lists_end = 0;
+    gpu->lists_lack_memory = false;
+    return sent;
 }
 
 void tq_gpu_bind(tq_gpu_launch *launch, int which, tq_gpu_place place) {
@@ -159,5 +183,4 @@ void tq_gpu_run(tq_gpu *gpu, tq_gpu_launch *launch, tq_kernel kernel, size_t gro
         empty.arguments.count = 0;
     }
     gpu->driver->launch(gpu, gpu->empty_kernels ? &empty : launch);
-    gpu->launches++;
 }

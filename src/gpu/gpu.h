@@ -73,15 +73,16 @@ extern const char tq_kernel_source[];
 extern const char tq_kernel_ptx[];
 extern const char *const tq_kernel_names[TQ_KERNELS];
 
-enum { TQ_SEEN_SLOT_BYTES = 1 << 17 }; // reserved for the list of slots that a step sees
+enum { TQ_LIST_BYTES = 1 << 18, TQ_ANSWER_BYTES = 1 << 20 }; // reserved at the start, and enough for usual steps
 enum { TQ_GPU_MASKS = 4, TQ_GPU_TEXT = 512 };
 
 typedef struct {
     const tq_mask *source; // only compared: its next contents take the same array
     uint64_t serial;
     tq_gpu_array array;
-    tq_gpu_list head; // the array's start: the spans, and for each slice the cells that any of its tokens sees
-    size_t joined;    // offsets in the array
+    tq_gpu_list head;    // the array's start: the spans, and for each slice the cells that any of its tokens sees
+    tq_gpu_list viewers; // with several slices: for each cell, the one that sees it; see masks.c
+    size_t joined;       // offsets in the array
     size_t bits;
     size_t biases;
 } tq_gpu_mask;
@@ -103,18 +104,18 @@ struct tq_gpu {
     pthread_mutex_t lock;
     int depth; // of nested entries
     tq_gpu_memory common;
-    size_t list_end;
     tq_pinned_array outbox;
     size_t outbox_end;
     tq_gpu_array staged[TQ_INPUTS + 1]; // for inputs and an output that callers have in ordinary memory
-    tq_gpu_array samples;               // queries on their way to policy
+    tq_gpu_array answers;               // on their way to policy
     tq_gpu_array unpacked;              // heads as f16, for the host's attention
     tq_gpu_mask masks[TQ_GPU_MASKS];
     int masks_sent;
-    tq_gpu_list list; // that is being made for an upload
+    tq_gpu_list lists; // for the next launches
+    size_t lists_end;
+    bool lists_lack_memory;
 
-    uint64_t waits;
-    uint64_t launches;
+    _Atomic uint64_t waits;
     size_t bytes_held;
     size_t most_bytes_held;
     bool empty_kernels; // for timing all but the kernels' own work
@@ -147,8 +148,17 @@ void tq_gpu_download(tq_gpu *gpu, void *to, tq_gpu_place from, size_t bytes);
 void tq_gpu_copy(tq_gpu *gpu, tq_gpu_place to, tq_gpu_place from, size_t bytes);
 void tq_gpu_zero(tq_gpu *gpu, tq_gpu_place to, size_t bytes);
 
-// Sends a list for the next launch, and returns its offset in the common buffer.
-uint32_t tq_gpu_send_list(tq_gpu *gpu, const void *list, size_t bytes);
+// The contents are kept. Returns false if there is no memory.
+bool tq_gpu_fit_list(tq_gpu_list *list, size_t bytes);
+
+// Lists for some launches are gathered, and then sent in one copy. Adding one sets its offset, and returns room for it
+// that lasts until the next is added. If there is no memory, it returns nullptr and sending returns false.
+void *tq_gpu_add_list(tq_gpu *gpu, size_t bytes, uint32_t *offset);
+bool tq_gpu_send_lists(tq_gpu *gpu, tq_gpu_launch *launch);
+
+static inline void *tq_gpu_list_at(const tq_gpu *gpu, uint32_t offset) {
+    return (uint8_t *)gpu->lists.data + offset;
+}
 
 // Points an input, or with TQ_INPUTS the output, at a place.
 void tq_gpu_bind(tq_gpu_launch *launch, int which, tq_gpu_place place);

@@ -3,19 +3,9 @@
 #include "cache/mask.h"
 #include "gpu/mirror.h"
 
-#include <stdlib.h>
-
-// The contents are kept.
-static bool fit_list(tq_gpu_list *list, size_t bytes) {
-    if (bytes > list->bytes) {
-        void *larger = realloc(list->data, 2 * bytes);
-        if (!larger) {
-            return false;
-        }
-        *list = (tq_gpu_list){larger, 2 * bytes};
-    }
-    return true;
-}
+// Who sees a cell, if not exactly one slice does. A slice's own number is stored plus 1.
+enum { NO_VIEWER = 0, MANY_VIEWERS = UINT16_MAX };
+static_assert(TQ_MAX_BATCH < MANY_VIEWERS, "a batch has no more slices than tokens");
 
 // The mask's values by cell, for models that put a bias there.
 static void send_biases(tq_gpu *gpu, const tq_mask *mask, tq_gpu_place to, tq_half *row) {
@@ -45,6 +35,20 @@ static void join_tokens(const tq_mask *mask, uint64_t *joined) {
     }
 }
 
+// Every layer sorts its slots by slice, and would otherwise ask each slice about each slot.
+static void find_viewers(const tq_mask *mask, const uint64_t *joined, uint16_t *viewers) {
+    memset(viewers, 0, (size_t)mask->end_cell * sizeof *viewers);
+    for (int slice = 0; slice < mask->source.slices; slice++, joined += mask->token_words) {
+        uint16_t *first = viewers + (size_t)mask->spans[slice].first_tile * TQ_TILE;
+        for (size_t word = 0; word < mask->token_words; word++) {
+            for (uint64_t bits = joined[word]; bits; bits &= bits - 1) {
+                uint16_t *viewer = first + 64 * word + __builtin_ctzll(bits);
+                *viewer = (uint16_t)(*viewer == NO_VIEWER ? slice + 1 : MANY_VIEWERS);
+            }
+        }
+    }
+}
+
 const tq_gpu_mask *tq_gpu_send_mask(tq_gpu *gpu, const tq_mask *mask) {
     tq_gpu_mask *sent = nullptr;
     for (tq_gpu_mask *known = gpu->masks; known < gpu->masks + TQ_GPU_MASKS; known++) {
@@ -68,8 +72,8 @@ const tq_gpu_mask *tq_gpu_send_mask(tq_gpu *gpu, const tq_mask *mask) {
     sent->joined = span_bytes;
     sent->bits = mask->source.tokens > 1 ? span_bytes + joined_bytes : span_bytes;
     sent->biases = mask->biased ? sent->bits + bit_bytes : 0;
-    if (!fit_list(&sent->head, span_bytes + joined_bytes) ||
-        !fit_list(&gpu->list, mask->biased ? mask->token_words * 64 * sizeof(tq_half) : 0) ||
+    if (!tq_gpu_fit_list(&sent->head, span_bytes + joined_bytes + mask->token_words * 64 * sizeof(tq_half)) ||
+        !tq_gpu_fit_list(&sent->viewers, slices > 1 ? (size_t)(1 + mask->end_cell) * sizeof(uint16_t) : 0) ||
         !tq_gpu_fit(gpu, &sent->array, sent->bits + bit_bytes + bias_bytes)) {
         return nullptr;
     }
@@ -78,41 +82,76 @@ const tq_gpu_mask *tq_gpu_send_mask(tq_gpu *gpu, const tq_mask *mask) {
         spans[2 * slice] = mask->spans[slice].first_tile;
         spans[2 * slice + 1] = mask->spans[slice].end_tile;
     }
-    join_tokens(mask, (uint64_t *)(spans + 2 * slices));
+    uint64_t *joined = (uint64_t *)(spans + 2 * slices);
+    join_tokens(mask, joined);
+    if (slices > 1) {
+        find_viewers(mask, joined, sent->viewers.data);
+    }
     tq_gpu_upload(gpu, (tq_gpu_place){sent->array.memory, 0}, spans, span_bytes + joined_bytes);
     if (mask->source.tokens > 1) {
         tq_gpu_upload(gpu, (tq_gpu_place){sent->array.memory, sent->bits}, mask->bits, bit_bytes);
     }
     if (mask->biased) {
-        send_biases(gpu, mask, (tq_gpu_place){sent->array.memory, sent->biases}, gpu->list.data);
+        send_biases(gpu, mask, (tq_gpu_place){sent->array.memory, sent->biases},
+                    (tq_half *)(joined + slices * mask->token_words));
     }
     sent->serial = mask->serial;
     return sent;
 }
 
-int tq_gpu_send_seen_slots(const tq_cache *cache, const tq_gpu_mask *sent, tq_gpu_launch *launch) {
-    tq_gpu *gpu = cache->mirror->gpu;
+static bool slice_sees(const tq_gpu_mask *sent, int slice, int cell) {
     const tq_mask *mask = sent->source;
     const uint64_t *joined = (const uint64_t *)((const uint8_t *)sent->head.data + sent->joined);
-    int end = mask->source.slices; // each slice's edges take the room of one entry
-    int most = 0;
-    for (int slice = 0; slice < mask->source.slices; slice++, joined += mask->token_words) {
-        if (!fit_list(&gpu->list, (size_t)(end + cache->slot_count) * sizeof(tq_gpu_seen_slot))) {
-            return -1;
+    const int column = cell - mask->spans[slice].first_tile * TQ_TILE;
+    return column >= 0 && cell < mask->spans[slice].end_tile * TQ_TILE &&
+           joined[(size_t)slice * mask->token_words + (size_t)column / 64] >> column % 64 & 1;
+}
+
+// Each slice has two edges. For each slot that it sees, oldest first, the second moves on. Unless `entries` is nullptr,
+// the slot is stored there first.
+static void walk_seen_slots(const tq_cache *cache, const tq_gpu_mask *sent, int32_t (*edges)[2],
+                            tq_gpu_seen_slot *entries) {
+    const tq_mask *mask = sent->source;
+    for (int slot = cache->oldest; slot != TQ_NONE; slot = cache->slots[slot].newer) {
+        const int cell = cache->slots[slot].cell;
+        int viewer = MANY_VIEWERS;
+        if (mask->source.slices > 1) {
+            viewer = cell < mask->end_cell ? ((const uint16_t *)sent->viewers.data)[cell] : NO_VIEWER;
         }
-        tq_gpu_seen_slot *entries = gpu->list.data;
-        const int first = end;
-        const int first_cell = mask->spans[slice].first_tile * TQ_TILE;
-        const int columns = mask->spans[slice].end_tile * TQ_TILE - first_cell;
-        for (int slot = cache->oldest; slot != TQ_NONE; slot = cache->slots[slot].newer) {
-            const int column = cache->slots[slot].cell - first_cell;
-            if (column >= 0 && column < columns && joined[column / 64] >> column % 64 & 1) {
-                entries[end++] = (tq_gpu_seen_slot){slot, cache->slots[slot].cell};
+        const int first = viewer == MANY_VIEWERS ? 0 : TQ_MAX(viewer - 1, 0);
+        const int end = viewer == MANY_VIEWERS ? mask->source.slices : viewer;
+        for (int slice = first; slice < end; slice++) {
+            if (!slice_sees(sent, slice, cell)) {
+                continue;
             }
+            if (entries) {
+                entries[edges[slice][1]] = (tq_gpu_seen_slot){slot, cell};
+            }
+            edges[slice][1]++;
         }
-        const int32_t edges[2] = {first, end};
-        memcpy(&entries[slice], edges, sizeof edges);
-        most = TQ_MAX(most, end - first);
     }
-    return tq_gpu_stage(gpu, launch, 3, gpu->list.data, (size_t)end * sizeof(tq_gpu_seen_slot)) ? most : -1;
+}
+
+int tq_gpu_list_seen_slots(const tq_cache *cache, const tq_gpu_mask *sent, tq_gpu_attention *plan) {
+    tq_gpu *gpu = cache->mirror->gpu;
+    const int slices = sent->source->source.slices;
+    int32_t (*edges)[2] = tq_gpu_add_list(gpu, (size_t)slices * sizeof *edges, &plan->window_edges);
+    if (!edges) {
+        return 0;
+    }
+    memset(edges, 0, (size_t)slices * sizeof *edges);
+    walk_seen_slots(cache, sent, edges, nullptr);
+    int count = 0;
+    int most = 0;
+    for (int slice = 0; slice < slices; slice++) {
+        const int seen = edges[slice][1];
+        edges[slice][0] = edges[slice][1] = count;
+        count += seen;
+        most = TQ_MAX(most, seen);
+    }
+    tq_gpu_seen_slot *entries = tq_gpu_add_list(gpu, (size_t)count * sizeof *entries, &plan->seen_slots);
+    if (entries) {
+        walk_seen_slots(cache, sent, tq_gpu_list_at(gpu, plan->window_edges), entries);
+    }
+    return most;
 }

@@ -13,36 +13,49 @@ typedef struct {
     int used;
 } table_view;
 
-static size_t entry_bytes(const tq_layout *layout, tq_table table) {
-    const size_t bytes[TQ_TABLES] = {(size_t)layout->tag_bytes, layout->slot_bytes,
-                                     sizeof(tq_frame),          layout->frame_bytes,
-                                     layout->basis_bytes,       tq_turn_factors(layout) * sizeof(float)};
-    return bytes[table];
+static size_t entry_bytes(const tq_layout *layout, int region) {
+    const size_t bytes[TQ_REGIONS] = {
+        [TQ_TABLE_TAGS] = (size_t)layout->tag_bytes,
+        [TQ_TABLE_FRAMES] = sizeof(tq_frame),
+        [TQ_TABLE_FRAME_DATA] = layout->frame_bytes,
+        [TQ_TABLE_BASES] = layout->basis_bytes,
+        [TQ_TABLE_TURNS] = tq_turn_factors(layout) * sizeof(float),
+        [TQ_REGION_ENERGIES] = tq_statistics_bytes(layout) / 2,
+        [TQ_REGION_ROWS] = layout->slot_bytes,
+    };
+    return bytes[region];
+}
+
+tq_gpu_place tq_mirror_place(const tq_cache *cache, int region, int index) {
+    const tq_mirror *mirror = cache->mirror;
+    return (tq_gpu_place){mirror->tables.memory,
+                          mirror->starts[region] + (size_t)index * entry_bytes(&cache->layout, region)};
 }
 
 static table_view view_of(const tq_cache *cache, tq_table table) {
-    const void *const data[TQ_TABLES] = {cache->tags,       cache->slot_rows,  cache->frames,
-                                         cache->frame_data, cache->basis_data, cache->frequencies};
-    const int used[TQ_TABLES] = {cache->layout.cells, cache->slot_count, cache->frame_end,
-                                 cache->frame_end,    cache->basis_end,  cache->frequencies != nullptr};
+    const void *const data[TQ_TABLES] = {cache->tags, cache->frames, cache->frame_data, cache->basis_data,
+                                         cache->frequencies};
+    const int used[TQ_TABLES] = {cache->layout.cells, cache->frame_end, cache->frame_end, cache->basis_end,
+                                 cache->frequencies != nullptr};
     return (table_view){data[table], entry_bytes(&cache->layout, table), used[table]};
 }
 
 // Kernels work out addresses in the first frame and basis even where there are none.
-static void list_capacities(const tq_layout *layout, int slots, int capacities[TQ_TABLES]) {
+static void list_capacities(const tq_layout *layout, int slots, int capacities[TQ_REGIONS]) {
     capacities[TQ_TABLE_TAGS] = layout->tiles * TQ_TILE;
-    capacities[TQ_TABLE_SLOT_ROWS] = TQ_MIN(slots, layout->cells);
     capacities[TQ_TABLE_FRAMES] = capacities[TQ_TABLE_FRAME_DATA] = 1 + layout->frames;
     capacities[TQ_TABLE_BASES] = TQ_MAX(layout->bases, 1);
     capacities[TQ_TABLE_TURNS] = 1;
+    capacities[TQ_REGION_ENERGIES] = layout->statistics;
+    capacities[TQ_REGION_ROWS] = TQ_MIN(slots, layout->cells);
 }
 
 // Returns the bytes of them all.
-static size_t place_tables(const tq_layout *layout, const int capacities[TQ_TABLES], size_t starts[TQ_TABLES]) {
+static size_t place_tables(const tq_layout *layout, const int capacities[TQ_REGIONS], size_t starts[TQ_REGIONS]) {
     size_t end = 0;
-    for (tq_table table = 0; table < TQ_TABLES; table++) {
-        starts[table] = end;
-        end += TQ_CEIL_DIV((size_t)capacities[table] * entry_bytes(layout, table), TABLE_ALIGNMENT) * TABLE_ALIGNMENT;
+    for (int region = 0; region < TQ_REGIONS; region++) {
+        starts[region] = end;
+        end += TQ_CEIL_DIV((size_t)capacities[region] * entry_bytes(layout, region), TABLE_ALIGNMENT) * TABLE_ALIGNMENT;
     }
     return end;
 }
@@ -52,8 +65,8 @@ static size_t tile_bytes(const tq_layout *layout, tq_side side) {
 }
 
 size_t tq_mirror_bytes(const tq_layout *layout, int batch) {
-    int capacities[TQ_TABLES];
-    size_t starts[TQ_TABLES];
+    int capacities[TQ_REGIONS];
+    size_t starts[TQ_REGIONS];
     list_capacities(layout, layout->slots + TQ_MAX(batch, TQ_USUAL_BATCH), capacities);
     return tile_bytes(layout, TQ_KEYS) + tile_bytes(layout, TQ_VALUES) + place_tables(layout, capacities, starts);
 }
@@ -82,23 +95,23 @@ static tq_status take_status(const tq_cache *cache) {
 // Only the window's table ever grows, for a batch that is larger than any before. Returns false if there is no memory.
 static bool fit_tables(const tq_cache *cache, int slots) {
     tq_mirror *mirror = cache->mirror;
-    if (slots <= mirror->capacities[TQ_TABLE_SLOT_ROWS]) {
+    if (slots <= mirror->capacities[TQ_REGION_ROWS]) {
         return true;
     }
     tq_gpu_array tables = {};
-    int capacities[TQ_TABLES];
-    size_t starts[TQ_TABLES];
+    int capacities[TQ_REGIONS];
+    size_t starts[TQ_REGIONS];
     const int batch = TQ_CEIL_DIV(TQ_MAX(slots - cache->layout.slots, 1), TQ_USUAL_BATCH) * TQ_USUAL_BATCH;
     list_capacities(&cache->layout, cache->layout.slots + batch, capacities);
     if (!tq_gpu_fit(mirror->gpu, &tables, place_tables(&cache->layout, capacities, starts))) {
         return false;
     }
     tq_gpu_zero(mirror->gpu, (tq_gpu_place){tables.memory, 0}, tables.bytes);
-    for (tq_table table = 0; table < TQ_TABLES; table++) {
-        tq_gpu_copy(mirror->gpu, (tq_gpu_place){tables.memory, starts[table]}, tq_mirror_place(mirror, table, 0),
-                    (size_t)mirror->capacities[table] * entry_bytes(&cache->layout, table));
-        mirror->starts[table] = starts[table];
-        mirror->capacities[table] = capacities[table];
+    for (int region = 0; region < TQ_REGIONS; region++) {
+        tq_gpu_copy(mirror->gpu, (tq_gpu_place){tables.memory, starts[region]}, tq_mirror_place(cache, region, 0),
+                    (size_t)mirror->capacities[region] * entry_bytes(&cache->layout, region));
+        mirror->starts[region] = starts[region];
+        mirror->capacities[region] = capacities[region];
     }
     tq_gpu_release(mirror->gpu, &mirror->tables);
     mirror->tables = tables;
@@ -106,7 +119,7 @@ static bool fit_tables(const tq_cache *cache, int slots) {
 }
 
 static tq_status reserve(const tq_cache *cache, int slots) {
-    if (slots > cache->mirror->capacities[TQ_TABLE_SLOT_ROWS]) {
+    if (slots > cache->mirror->capacities[TQ_REGION_ROWS]) {
         tq_gpu_enter(cache->mirror->gpu);
         tq_mirror_check(cache, fit_tables(cache, slots));
         tq_gpu_leave(cache->mirror->gpu);
@@ -133,19 +146,6 @@ static void touch(const tq_cache *cache, tq_table table, int index) {
     changes->ranges[nearest].end = TQ_MAX(changes->ranges[nearest].end, index + 1);
 }
 
-static void touch_new_rows(const tq_cache *cache) {
-    atomic_store_explicit(&cache->mirror->has_new_rows, true, memory_order_relaxed);
-}
-
-static void find_new_rows(const tq_cache *cache) {
-    const bool has_new_rows = atomic_exchange(&cache->mirror->has_new_rows, false);
-    for (int slot = 0; has_new_rows && slot < cache->slot_count; slot++) {
-        if (cache->slots[slot].lineage == TQ_NONE) {
-            touch(cache, TQ_TABLE_SLOT_ROWS, slot);
-        }
-    }
-}
-
 static void send_changes(const tq_cache *cache) {
     tq_mirror *mirror = cache->mirror;
     for (tq_table table = 0; table < TQ_TABLES; table++) {
@@ -155,7 +155,7 @@ static void send_changes(const tq_cache *cache) {
             const int first = changes->ranges[changes->count - 1].first;
             const int count = TQ_MIN(changes->ranges[changes->count - 1].end, view.used) - first;
             const size_t offset = (size_t)first * view.entry_bytes;
-            tq_gpu_upload(mirror->gpu, tq_mirror_place(mirror, table, offset), (const uint8_t *)view.data + offset,
+            tq_gpu_upload(mirror->gpu, tq_mirror_place(cache, table, first), (const uint8_t *)view.data + offset,
                           (size_t)TQ_MAX(count, 0) * view.entry_bytes);
         }
     }
@@ -166,7 +166,8 @@ static tq_gpu_cache describe(const tq_cache *cache) {
     const size_t *starts = cache->mirror->starts;
     return (tq_gpu_cache){
         .tags = starts[TQ_TABLE_TAGS],
-        .slot_rows = starts[TQ_TABLE_SLOT_ROWS],
+        .slot_rows = starts[TQ_REGION_ROWS],
+        .energies = starts[TQ_REGION_ENERGIES],
         .frames = starts[TQ_TABLE_FRAMES],
         .frame_data = starts[TQ_TABLE_FRAME_DATA],
         .bases = starts[TQ_TABLE_BASES],
@@ -191,47 +192,25 @@ static tq_gpu_cache describe(const tq_cache *cache) {
 bool tq_mirror_begin(const tq_cache *cache, tq_gpu_launch *launch) {
     const tq_mirror *mirror = cache->mirror;
     tq_gpu_enter(mirror->gpu);
-    find_new_rows(cache);
-    if (!mirror->gpu->failed && tq_mirror_require(cache, fit_tables(cache, cache->slot_count))) {
-        send_changes(cache);
-    }
+    const bool ready = !mirror->gpu->failed && tq_mirror_require(cache, fit_tables(cache, cache->slot_count));
     *launch = (tq_gpu_launch){
         .buffers = {mirror->tiles[TQ_KEYS].memory, mirror->tiles[TQ_VALUES].memory, mirror->tables.memory},
         .arguments.cache = describe(cache),
     };
+    if (ready) {
+        send_changes(cache);
+        tq_gpu_update_rows(cache, *launch);
+    }
     return !mirror->gpu->failed;
-}
-
-// One wait serves all the caches of a GPU.
-static void await_answers(const tq_mirror *mirror) {
-    tq_gpu_enter(mirror->gpu);
-    if (mirror->gpu->waits <= mirror->asked_at) {
-        tq_gpu_wait(mirror->gpu);
-    }
-    tq_gpu_leave(mirror->gpu);
-}
-
-void tq_mirror_collect_rows(const tq_cache *cache) {
-    tq_mirror *mirror = cache->mirror;
-    if (mirror->end_slot > mirror->first_slot) {
-        await_answers(mirror);
-        memcpy(tq_slot_row(cache, TQ_KEYS, 0, mirror->first_slot), mirror->rows.data,
-               (size_t)(mirror->end_slot - mirror->first_slot) * cache->layout.slot_bytes);
-        mirror->first_slot = mirror->end_slot = 0;
-    }
 }
 
 static void settle(tq_cache *cache) {
     tq_mirror *mirror = cache->mirror;
-    tq_mirror_collect_rows(cache);
-    find_new_rows(cache);
-    if (mirror->observed.heads > 0) {
-        await_answers(mirror);
-        if (!mirror->gpu->failed) {
-            tq_observe_rows(cache, &mirror->observed);
-            tq_seal_alone(cache);
-        }
-        mirror->observed.heads = 0;
+    const tq_attention observed = {.heads = mirror->open_heads};
+    mirror->open_heads = 0;
+    if (observed.heads > 0 && !mirror->gpu->failed) {
+        tq_observe_rows(cache, &observed);
+        tq_seal_alone(cache);
     }
 }
 
@@ -242,7 +221,7 @@ static void clear(tq_cache *cache) {
         tq_gpu_zero(mirror->gpu, (tq_gpu_place){mirror->tiles[side].memory, 0}, mirror->tiles[side].bytes);
     }
     tq_gpu_leave(mirror->gpu);
-    mirror->first_slot = mirror->end_slot = mirror->observed.heads = 0;
+    mirror->open_heads = 0;
 }
 
 static tq_status create(tq_cache *cache) {
@@ -251,6 +230,10 @@ static tq_status create(tq_cache *cache) {
         return TQ_ERROR_MEMORY;
     }
     mirror->gpu = tq_gpu_of(cache->engine);
+    mirror->slots = calloc((size_t)cache->layout.slot_capacity, sizeof *mirror->slots);
+    if (!mirror->slots) {
+        return TQ_ERROR_MEMORY;
+    }
     const tq_gpu_cache shape = describe(cache);
     if (!tq_gpu_can_attend(mirror->gpu, &shape)) {
         return TQ_ERROR_ENGINE;
@@ -259,7 +242,7 @@ static tq_status create(tq_cache *cache) {
     if (tq_mirror_check(cache,
                         tq_gpu_fit(mirror->gpu, &mirror->tiles[TQ_KEYS], tile_bytes(&cache->layout, TQ_KEYS)) &&
                             tq_gpu_fit(mirror->gpu, &mirror->tiles[TQ_VALUES], tile_bytes(&cache->layout, TQ_VALUES)) &&
-                            fit_tables(cache, 1))) {
+                            fit_tables(cache, 1) && tq_gpu_reserve_answers(cache))) {
         clear(cache);
         tq_gpu_wait(mirror->gpu); // some drivers find the memory only when it is first used
     }
@@ -273,9 +256,10 @@ static void destroy(tq_cache *cache) {
     tq_gpu_release(mirror->gpu, &mirror->tiles[TQ_KEYS]);
     tq_gpu_release(mirror->gpu, &mirror->tiles[TQ_VALUES]);
     tq_gpu_release(mirror->gpu, &mirror->tables);
-    tq_gpu_release_pinned(mirror->gpu, &mirror->rows);
-    tq_gpu_release_pinned(mirror->gpu, &mirror->queries);
+    tq_gpu_release_pinned(mirror->gpu, &mirror->answers.floats);
     tq_gpu_leave(mirror->gpu);
+    free(mirror->answers.runs.data);
+    free(mirror->slots);
     free(mirror);
 }
 
@@ -286,9 +270,14 @@ const struct tq_mirror_calls tq_gpu_mirror_calls = {
     .reserve = reserve,
     .clear = clear,
     .touch = touch,
-    .touch_new_rows = touch_new_rows,
+    .touch_row = tq_gpu_touch_row,
+    .remove_row = tq_gpu_remove_row,
+    .start_energies = tq_gpu_start_energies,
     .settle = settle,
     .attend = tq_gpu_attend,
+    .observe = tq_gpu_observe,
+    .rating_scores = tq_gpu_rating_scores,
+    .measure = tq_gpu_measure,
     .pack = tq_gpu_pack,
     .read = tq_gpu_read,
     .store = tq_gpu_store,

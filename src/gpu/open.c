@@ -9,7 +9,7 @@
 
 enum { OUTBOX_BYTES = 32 << 20, USUAL_GROUP = 128 };
 
-static_assert(sizeof(tq_gpu_constants) <= TQ_RING_START, "the constants end before the ring");
+static_assert(sizeof(tq_gpu_constants) <= TQ_SCRATCH_START, "the constants end before the scratch");
 
 static pthread_mutex_t opening = PTHREAD_MUTEX_INITIALIZER;
 static tq_gpu *opened;
@@ -69,7 +69,8 @@ static void reserve_scratch(tq_gpu *gpu) {
     tq_gpu_array common = {};
     tq_gpu_enter(gpu);
     if (!tq_gpu_fit(gpu, &common, TQ_SCRATCH_START + TQ_GPU_SCRATCH_BYTES) ||
-        !tq_gpu_fit(gpu, &gpu->staged[3], TQ_SEEN_SLOT_BYTES) || !tq_gpu_fit_pinned(gpu, &gpu->outbox, OUTBOX_BYTES)) {
+        !tq_gpu_fit(gpu, &gpu->staged[TQ_LIST_INPUT], TQ_LIST_BYTES) ||
+        !tq_gpu_fit(gpu, &gpu->answers, TQ_ANSWER_BYTES) || !tq_gpu_fit_pinned(gpu, &gpu->outbox, OUTBOX_BYTES)) {
         tq_gpu_fail(gpu, "%s has no memory left", gpu->description);
     }
     gpu->common = common.memory;

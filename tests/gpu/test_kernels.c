@@ -1,5 +1,6 @@
 // Checks the kernels of the GPU engine in $TEST_ENGINE against the CPU's, on the same codes. $TEST_GROUP sets the size
 // of a group, and an argument picks tests by a pattern.
+#include "cache/statistics.h"
 #include "gpu/mirror.h"
 #include "gpu/open.h"
 #include "gpu/weights.h"
@@ -11,11 +12,21 @@ enum { TOKENS = 420, STEPS = 6 };
 
 static tq_gpu *gpu;
 
-// Moves a cache's tiles to the CPU, whose engine then works on the same tables.
+static size_t energy_bytes(const tq_cache *cache) {
+    return tq_statistics_bytes(&cache->layout) / 2;
+}
+
+// Moves a cache's tiles, rows and energies to the CPU, whose engine then works on the same tables.
 static tq_mirror *move_to_cpu(tq_cache *cache, uint8_t *kept[2]) {
     tq_mirror *mirror = cache->mirror;
     assert_ok(tq_settle(cache));
-    tq_gpu_enter(gpu);
+    assert_true(tq_mirror_begin(cache, &(tq_gpu_launch){}));
+    tq_gpu_download(gpu, cache->slot_rows, tq_mirror_place(cache, TQ_REGION_ROWS, 0),
+                    (size_t)cache->slot_count * cache->layout.slot_bytes);
+    for (int entry = 0; entry < cache->layout.statistics; entry++) {
+        tq_gpu_download(gpu, tq_query_energy(cache, entry, 0), tq_mirror_place(cache, TQ_REGION_ENERGIES, entry),
+                        energy_bytes(cache));
+    }
     for (tq_side side = TQ_KEYS; side <= TQ_VALUES; side++) {
         kept[side] = cache->tiles[side];
         cache->tiles[side] = fresh(nullptr, mirror->tiles[side].bytes, 1);
@@ -33,6 +44,13 @@ static void move_to_gpu(tq_cache *cache, tq_mirror *mirror, uint8_t *kept[2]) {
     cache->mirror = mirror;
     cache->engine = &gpu->engine;
     tq_gpu_enter(gpu);
+    tq_gpu_upload(gpu, tq_mirror_place(cache, TQ_REGION_ROWS, 0), cache->slot_rows,
+                  (size_t)cache->slot_count * cache->layout.slot_bytes);
+    for (int entry = 0; entry < cache->layout.statistics; entry++) {
+        tq_gpu_upload(gpu, tq_mirror_place(cache, TQ_REGION_ENERGIES, entry), tq_query_energy(cache, entry, 0),
+                      energy_bytes(cache));
+    }
+    tq_gpu_forget_questions(cache);
     for (tq_side side = TQ_KEYS; side <= TQ_VALUES; side++) {
         tq_gpu_upload(gpu, (tq_gpu_place){mirror->tiles[side].memory, 0}, cache->tiles[side],
                       mirror->tiles[side].bytes);
@@ -135,21 +153,32 @@ static void a_small_case_of_each_format_agrees_with_the_reference(void **) {
     }
 }
 
+static double row_error(rig *host, tq_side side, int cells) {
+    const size_t count = (size_t)cells * row_size(host, side);
+    tq_half *halves = rig_decode(host, side, cells);
+    float *rows = fresh(nullptr, count, sizeof *rows);
+    gpu->engine.widen(halves, rows, (int)count);
+    const double error = relative_distance(rows, exact_row(host, side, 0), count);
+    free(halves);
+    free(rows);
+    return error;
+}
+
+// The engines' frames differ in their gains, so the errors of keys are two samples of tens of thousands of numbers.
 static void the_search_finds_codes_as_good_as_the_cpus(void **) {
+    enum { CELLS = 768 };
     for (tq_type type = TQ_TURBO2; type <= TQ_Q8_0; type++) {
-        double errors[2] = {};
+        double errors[2][2] = {};
         for (int on_gpu = 0; on_gpu < 2; on_gpu++) {
             rig *host = rig_create((rig_options){.config = {type, type, .engine = on_gpu ? gpu->name : "scalar"}});
-            rig_fill(host, 1, 768, 256);
-            uint8_t *kept[2];
-            tq_mirror *mirror = on_gpu ? move_to_cpu(host->cache, kept) : nullptr;
-            errors[on_gpu] = rig_probe_error(host, 0);
-            if (mirror) {
-                move_to_gpu(host->cache, mirror, kept);
-            }
+            rig_fill(host, 1, CELLS, 256);
+            errors[on_gpu][TQ_KEYS] = row_error(host, TQ_KEYS, CELLS);
+            errors[on_gpu][TQ_VALUES] = row_error(host, TQ_VALUES, CELLS);
             rig_destroy(host);
         }
-        assert_below(fabs(errors[1] / errors[0] - 1), 0.02);
+        for (tq_side side = TQ_KEYS; side <= TQ_VALUES; side++) {
+            assert_below(fabs(errors[1][side] / errors[0][side] - 1), 0.02);
+        }
     }
 }
 

@@ -48,10 +48,7 @@ tq_half *rig_decode(rig *host, tq_side side, int cells) {
     assert_ok(tq_settle(cache));
     for (int first = 0; first < cells; first += TQ_TRANSFER_CELLS) {
         const tq_transfer part = tq_transfer_window(cache, &all, first, TQ_TRANSFER_CELLS);
-        tq_read_tiles(cache, &part);
-    }
-    for (int cell = 0; cell < cells; cell++) {
-        tq_read_slot(cache, side, cell, rows + (size_t)cell * row_size(host, side));
+        tq_read_cells(cache, &part);
     }
     return rows;
 }

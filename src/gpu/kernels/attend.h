@@ -2,6 +2,7 @@
 // second kernel joins the splits.
 #pragma once
 
+#include "gpu/kernels/observe.h"
 #include "gpu/kernels/scores.h"
 #include "gpu/kernels/softmax.h"
 
@@ -217,7 +218,7 @@ static inline void run_attend8(const call *c) {
 }
 
 // A group for each query.
-static inline void run_finish(const call *c) {
+static inline void join_splits(const call *c) {
     const tq_gpu_attention *attention = &c->given.attention;
     const int size = c->given.cache.values.size;
     const int chunk = tq_group_number() / attention->chunk_rows;
@@ -230,10 +231,6 @@ static inline void run_finish(const call *c) {
     TQ_LOCAL float *share_totals = totals + attention->splits;
     const uint64_t query = (uint64_t)(s.slice * attention->tokens + token_of(&s, row)) * attention->heads + head;
     const bool exists = s.first_row + row <= s.last_row;
-    FOR_THREADS(channel, exists && attention->keeps_queries ? s.size : 0) {
-        ((TQ_GLOBAL float *)c->input3)[query * s.size + channel] =
-            query_at(c, s.slice, token_of(&s, row), head)[channel];
-    }
     FOR_THREADS(split, attention->splits) {
         tops[split] = partial_of(c, chunk, split, row)[size];
         totals[split] = partial_of(c, chunk, split, row)[size + 1];
@@ -277,5 +274,14 @@ static inline void run_finish(const call *c) {
     rotate_values(x, 1, 0, rotated_size(c, VALUES), true);
     FOR_THREADS(channel, exists ? size : 0) {
         ((TQ_GLOBAL float *)c->output)[query * size + channel] = x[channel];
+    }
+}
+
+// The groups from the given number on add the step's queries to the statistics, which saves a launch.
+static inline void run_finish(const call *c) {
+    if (tq_group_number() < c->given.number) {
+        join_splits(c);
+    } else {
+        add_energies(c, tq_group_number() - c->given.number);
     }
 }

@@ -54,9 +54,8 @@ static inline TQ_GLOBAL float *scratch_of(const call *c) {
     return (TQ_GLOBAL float *)(c->common + TQ_SCRATCH_START);
 }
 
-static inline int listed(const call *c, int index) {
-    return ((TQ_GLOBAL const int32_t *)(c->common + c->given.list))[index];
-}
+// NOLINTNEXTLINE(bugprone-macro-parentheses)
+#define LIST_AT(type, offset) ((TQ_GLOBAL const type *)(c->input3 + (offset)))
 
 static inline TQ_GLOBAL const float *query_at(const call *c, int slice, int token, int head) {
     const tq_gpu_attention *attention = &c->given.attention;

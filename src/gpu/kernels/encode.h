@@ -11,7 +11,9 @@ typedef struct {
     TQ_GLOBAL uint32_t *codes; // the search's trace, until it is traced back
     int stride;
     int size;
+    int side;
     int head;
+    bool is_known; // the row was decoded from given scales
     tq_gpu_job job;
 } column;
 
@@ -127,7 +129,7 @@ static inline float root_mean_square(const column *work, int first, int count) {
 }
 
 static inline float stretch_of(const call *c, const column *work, int width) {
-    return work->job.known ? 1 : constants_of(c)->stretches[c->given.side][width];
+    return work->is_known ? 1 : constants_of(c)->stretches[work->side][width];
 }
 
 // Other threads have the word's other bits.
@@ -200,27 +202,27 @@ static inline void encode_key(const call *c, const column *work, bool broken) {
     const int bands = work->size / TQ_BAND;
     const bool as_bytes = c->given.cache.keys.format == TQ_BYTES;
     const int spare = as_bytes ? 0 : TQ_KEY_CANDIDATES - 1;
-    TQ_GLOBAL const uint8_t *known = scales_of(c, work->job.row, work->head);
+    TQ_GLOBAL const uint8_t *known = scales_of(c, work->side, work->job.row, work->head);
     TQ_GLOBAL uint32_t *words =
         (TQ_GLOBAL uint32_t *)tile_of(c, KEYS, work->head, work->job.cell / TQ_TILE) + work->job.cell % 16;
     const int place = work->job.cell % TQ_TILE / 16 * 4;
     int highest = 0;
-    for (int band = 0; !work->job.known && band < bands; band++) {
+    for (int band = 0; !work->is_known && band < bands; band++) {
         const int rung = lowest_rung(c, work, basis, band);
         highest = TQ_MAX(highest, rung);
     }
     const int octaves = TQ_CEIL_DIV(highest + spare - TQ_OFFSET_TOP, TQ_RUNGS_PER_OCTAVE);
-    const int exponent = work->job.known ? known[0] : TQ_CLAMP(octaves, 0, TQ_EXPONENT_TOP);
+    const int exponent = work->is_known ? known[0] : TQ_CLAMP(octaves, 0, TQ_EXPONENT_TOP);
     replace_bits(words, 0xFU << place, (uint32_t)(broken ? TQ_EXPONENT_NAN : exponent) << place);
 
     paths found = start_paths();
     for (int band = 0; band < bands; band++) {
         int offset =
-            work->job.known ? known[1 + band] : lowest_rung(c, work, basis, band) - exponent * TQ_RUNGS_PER_OCTAVE;
-        offset = work->job.known ? offset : TQ_CLAMP(offset, 0, TQ_OFFSET_TOP - spare);
+            work->is_known ? known[1 + band] : lowest_rung(c, work, basis, band) - exponent * TQ_RUNGS_PER_OCTAVE;
+        offset = work->is_known ? offset : TQ_CLAMP(offset, 0, TQ_OFFSET_TOP - spare);
         if (!as_bytes) {
             offset += search_band(c, work, &found, band, basis.widths[band], basis.rungs[band] + offset, exponent,
-                                  work->job.known ? 1 : TQ_KEY_CANDIDATES);
+                                  work->is_known ? 1 : TQ_KEY_CANDIDATES);
         }
         const float scale = tq_rung_value(basis.rungs[band] + offset + exponent * TQ_RUNGS_PER_OCTAVE);
         for (int i = band * TQ_BAND; as_bytes && i < (band + 1) * TQ_BAND; i++) {
@@ -243,9 +245,9 @@ static inline void encode_value(const call *c, const column *work, bool broken) 
     const float wanted = root_mean_square(work, 0, work->size) *
                          (stretch_of(c, work, last_width) / constants_of(c)->spreads[last_width]);
     const int below = (int)(tq_float_bits(wanted) >> TQ_SCALE_SHIFT) - TQ_SCALE_BASE;
-    const int candidates = work->job.known ? 1 : TQ_VALUE_CANDIDATES;
-    const int lowest = work->job.known ? *scales_of(c, work->job.row, work->head)
-                                       : TQ_CLAMP(below, 1, TQ_SCALE_TOP + 1 - TQ_VALUE_CANDIDATES);
+    const int candidates = work->is_known ? 1 : TQ_VALUE_CANDIDATES;
+    const int lowest = work->is_known ? *scales_of(c, work->side, work->job.row, work->head)
+                                      : TQ_CLAMP(below, 1, TQ_SCALE_TOP + 1 - TQ_VALUE_CANDIDATES);
     paths found = start_paths();
     float least = INFINITY;
     int best = 0;
@@ -282,18 +284,24 @@ static inline void encode_value(const call *c, const column *work, bool broken) 
     }
 }
 
+// Groups take turns at keys and values.
 static inline void run_encode(const call *c) {
-    const int item = tq_group_number() * tq_threads() + tq_thread();
+    const int item = tq_group_number() / 2 * tq_threads() + tq_thread();
     column work;
+    work.side = tq_group_number() % 2;
     work.stride = c->given.count * c->given.cache.heads;
-    if (item >= work.stride) {
+    if (item >= work.stride || tiles_hold_rows(c, work.side)) {
         return;
     }
-    work.size = side_of(c, c->given.side).size;
-    work.x = scratch_of(c) + item;
+    work.job = job_at(c, item / c->given.cache.heads);
+    if (!job_has_side(work.job, work.side)) {
+        return;
+    }
+    work.size = side_of(c, work.side).size;
+    work.x = column_in_scratch(c, work.side, item);
     work.codes = (TQ_GLOBAL uint32_t *)(work.x + work.size * work.stride);
     work.head = item % c->given.cache.heads;
-    work.job = job_at(c, item / c->given.cache.heads);
+    work.is_known = work.job.flags & TQ_JOB_KNOWN;
     bool broken = false;
     for (int band = 0; band < work.size / TQ_BAND; band++) {
         float x[TQ_BAND];
@@ -305,7 +313,7 @@ static inline void run_encode(const call *c) {
     for (int i = 0; broken && i < work.size; i++) {
         work.x[i * work.stride] = 0;
     }
-    if (c->given.side == KEYS) {
+    if (work.side == KEYS) {
         encode_key(c, &work, broken);
     } else {
         encode_value(c, &work, broken);

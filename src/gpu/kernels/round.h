@@ -52,14 +52,16 @@ static inline int span_edge(const call *c, int slice, int which) {
     return ((TQ_GLOBAL const int32_t *)c->input1)[2 * slice + which];
 }
 
-// Input 3 starts with each slice's first and end index in it. The slots that each slice sees follow, oldest first.
 static inline int window_edge(const state *s, int which) {
-    return ((TQ_GLOBAL const int32_t *)s->c->input3)[2 * s->slice + which];
+    const call *c = s->c;
+    return LIST_AT(int32_t, c->given.attention.window_edges)[2 * s->slice + which];
 }
 
 // Places past the split's end repeat its last slot, so that they can be read.
 static inline tq_gpu_seen_slot seen_slot_at(const state *s, int part, int place) {
-    return ((TQ_GLOBAL const tq_gpu_seen_slot *)s->c->input3)[TQ_MIN(s->first + part * TQ_PART + place, s->end - 1)];
+    const call *c = s->c;
+    return LIST_AT(tq_gpu_seen_slot,
+                   c->given.attention.seen_slots)[TQ_MIN(s->first + part * TQ_PART + place, s->end - 1)];
 }
 
 static inline int tile_of_part(const state *s, int part) {

@@ -1,6 +1,7 @@
 // Kernels that move rows: into the window, towards the encoder, and out again. A group takes one head of one row.
 #pragma once
 
+#include "cache/row_rules.h"
 #include "gpu/kernels/unpack.h"
 #include "gpu/kernels/vectors.h"
 
@@ -11,7 +12,7 @@ static inline tq_gpu_rows rows_of(const call *c, int side) {
 }
 
 static inline tq_gpu_job job_at(const call *c, int index) {
-    return ((TQ_GLOBAL const tq_gpu_job *)(c->common + c->given.list))[index];
+    return LIST_AT(tq_gpu_job, c->given.list)[c->given.number + index];
 }
 
 // Leaves the row in local memory as the window holds it.
@@ -29,7 +30,14 @@ static inline void load_row(const call *c, int side, int head, int row, int size
         }
     }
     tq_barrier();
-    rotate_values(x, 1, 0, rows.input >= 0 ? rotated_size(c, side) : 0, false);
+    rotate_values(x, 1, 0, rows.input >= 0 && size > 0 ? rotated_size(c, side) : 0, false);
+}
+
+// Each thread changes only the numbers that it has stored itself.
+static inline void clear_label_bits(const call *c, int head, TQ_GLOBAL uint8_t *key, int size) {
+    FOR_THREADS(i, tq_labelled_channels(c->given.cache.shared, size, head)) {
+        ((TQ_GLOBAL uint16_t *)key)[i] &= 0xFFFE;
+    }
 }
 
 // The list has a slot for each given row.
@@ -39,48 +47,102 @@ static inline void run_write(const call *c) {
     const int row = tq_group_number() / 2 / c->given.cache.heads;
     const int size = rows_of(c, side).input == TQ_FROM_NOWHERE ? 0 : side_of(c, side).size;
     TQ_LOCAL float *x = (TQ_LOCAL float *)c->shared;
+    TQ_GLOBAL uint8_t *stored = slot_row_of(c, side, head, LIST_AT(int32_t, c->given.list)[row]);
     load_row(c, side, head, row, size, x);
-    TQ_GLOBAL uint8_t *stored = slot_row_of(c, side, head, listed(c, row));
     store_row(x, stored, rows_are_halves(c, side), size);
-    // Each thread changes only the numbers that it has stored itself.
-    FOR_THREADS(i, side == KEYS ? tq_labelled_channels(c->given.cache.shared, size, head) : 0) {
-        ((TQ_GLOBAL uint16_t *)stored)[i] &= 0xFFFE;
+    clear_label_bits(c, head, stored, side == KEYS ? size : 0);
+}
+
+// Copies whole slots. None is both read and written.
+static inline void run_move(const call *c) {
+    const int halves = (int)(c->given.cache.slot_bytes / sizeof(uint16_t));
+    const int groups = TQ_CEIL_DIV(halves, TQ_MOVED_HALVES);
+    const int first = tq_group_number() % groups * TQ_MOVED_HALVES;
+    const tq_gpu_move move = LIST_AT(tq_gpu_move, c->given.list)[tq_group_number() / groups];
+    FOR_THREADS(i, TQ_MIN(halves - first, (int)TQ_MOVED_HALVES)) {
+        ((TQ_GLOBAL uint16_t *)slot_row_of(c, KEYS, 0, move.to))[first + i] =
+            ((TQ_GLOBAL const uint16_t *)slot_row_of(c, KEYS, 0, move.from))[first + i];
     }
 }
 
-// Copies the queries of the listed tokens, for policy to read.
-static inline void run_gather(const call *c) {
-    const tq_gpu_attention *attention = &c->given.attention;
-    const int size = c->given.cache.shared + c->given.cache.keys.size;
-    const int token = listed(c, tq_group_number() / attention->heads);
-    TQ_GLOBAL const float *query =
-        query_at(c, token / attention->tokens, token % attention->tokens, tq_group_number() % attention->heads);
-    FOR_THREADS(i, size) {
-        ((TQ_GLOBAL float *)c->output)[(uint64_t)tq_group_number() * size + i] = query[i];
-    }
+// ---- Towards the encoder ----
+
+static inline bool job_has_side(tq_gpu_job job, int side) {
+    return job.flags & (side == KEYS ? TQ_JOB_KEY : TQ_JOB_VALUE);
 }
 
-// Stores the rows of a side whose tiles hold rows. Others go to scratch for the encoder, one column for each group.
+// The scratch has a column for each head of each job: a row's numbers, and then room for its codes. Keys come first.
+static inline TQ_GLOBAL float *column_in_scratch(const call *c, int side, int item) {
+    const int keys_before = side == KEYS ? 0 : 2 * c->given.cache.keys.size;
+    return scratch_of(c) + keys_before * c->given.count * c->given.cache.heads + item;
+}
+
+// The RMS of the noise that a value gets, as in cache/repeats.c. `unlike` has a word for each band of each value that
+// it is compared with. `members` is 0 for a row that gets none.
+static inline float noise_for(const call *c, int index, int head, int members, TQ_LOCAL const float *x,
+                              TQ_LOCAL int *unlike) {
+    const tq_side_layout *values = &c->given.cache.values;
+    const int bands = tq_sign_channels(values->size) / TQ_BAND;
+    const tq_gpu_job job = job_at(c, index);
+    FOR_THREADS(item, members * bands) {
+        TQ_GLOBAL const uint8_t *own = slot_row_of(c, VALUES, head, job.row) + item % bands * TQ_BAND;
+        TQ_GLOBAL const uint8_t *other =
+            slot_row_of(c, VALUES, head, job_at(c, index - job.jobs_before + item / bands).row) +
+            item % bands * TQ_BAND;
+        int count = 0;
+        TQ_UNROLL
+        for (int i = 0; i < TQ_BAND; i++) {
+            count += (own[i] ^ other[i]) >> 7;
+        }
+        unlike[item] = count;
+    }
+    tq_barrier();
+    const float distortion = constants_of(c)->books[values->planes / tq_bands(values)].distortion;
+    int copies = 0;
+    for (int member = 0; member < members; member++) {
+        int count = 0;
+        for (int band = 0; band < bands; band++) {
+            count += unlike[member * bands + band];
+        }
+        copies += count <= tq_most_unlike_signs(values->size, distortion);
+    }
+    float energy = 0;
+    for (int i = 0; copies >= TQ_LEAST_COPIES && i < values->size; i++) {
+        energy += x[i] * x[i];
+    }
+    return sqrtf(distortion * energy / (float)values->size);
+}
+
+// Stores the rows of a side whose tiles hold rows. Others go to the scratch, for the encoder.
 static inline void run_prepare(const call *c) {
-    const int side = c->given.side;
-    const int size = side_of(c, side).size;
-    const int head = tq_group_number() % c->given.cache.heads;
-    const tq_gpu_job job = job_at(c, tq_group_number() / c->given.cache.heads);
+    const int side = tq_group_number() % 2;
+    const int item = tq_group_number() / 2;
+    const int head = item % c->given.cache.heads;
+    const tq_gpu_job job = job_at(c, item / c->given.cache.heads);
+    const int size = job_has_side(job, side) ? side_of(c, side).size : 0;
     const bool as_row = tiles_hold_rows(c, side);
-    const bool in_frame = side == KEYS && !as_row;
+    const bool in_frame = side == KEYS && !as_row && size > 0;
     const int frame = in_frame ? job.frame : 0;
     TQ_LOCAL float *x = (TQ_LOCAL float *)c->shared;
     TQ_LOCAL float *coded = x + size;
     load_row(c, side, head, job.row, size, x);
     store_row(x, tile_row_of(c, side, head, job.cell), rows_are_halves(c, side), as_row ? size : 0);
     code_key(c, basis_of(c, frame, head), x, -frame_of(c, frame)->shift, coded, in_frame ? size : 0);
+    const int members = side == VALUES && !as_row && size > 0 ? job.group_jobs : 0;
+    const float noise = noise_for(c, item / c->given.cache.heads, head, members, x, (TQ_LOCAL int *)coded);
     FOR_THREADS(i, as_row ? 0 : size) {
-        scratch_of(c)[i * c->given.count * c->given.cache.heads + tq_group_number()] =
-            in_frame
-                ? (coded[i] - stored_channel(mean_of(c, frame, head), false, size, i)) / *frame_head_of(c, frame, head)
-                : x[i];
+        float number = x[i];
+        if (in_frame) {
+            number =
+                (coded[i] - stored_channel(mean_of(c, frame, head), false, size, i)) / *frame_head_of(c, frame, head);
+        } else if (noise > 0) {
+            number += tq_noise_at(noise, job.number, head, i);
+        }
+        column_in_scratch(c, side, item)[i * c->given.count * c->given.cache.heads] = number;
     }
 }
+
+// ---- Out again ----
 
 // Leaves a sealed key in `key`, as it was coded. A size of 0 does nothing.
 static inline void decode_key(const call *c, int head, int cell, int frame, int size, TQ_LOCAL float *key) {
@@ -98,28 +160,33 @@ static inline void decode_key(const call *c, int head, int cell, int frame, int 
 }
 
 // A key's nibbles, or a value's scale byte, among the scales that go with a transfer.
-static inline TQ_GLOBAL uint8_t *scales_of(const call *c, int row, int head) {
+static inline TQ_GLOBAL uint8_t *scales_of(const call *c, int side, int row, int head) {
     const int per_head = 2 + tq_bands(&c->given.cache.keys);
-    return c->input1 + (row * c->given.cache.heads + head) * per_head + (c->given.side == KEYS ? 0 : per_head - 1);
+    return c->input1 + (row * c->given.cache.heads + head) * per_head + (side == KEYS ? 0 : per_head - 1);
 }
 
-// The rows of consecutive cells as f16, and their scales. Keys in the window are passed over.
+// The rows of cells as f16, and their scales. A job's row is its slot, and its flags name the sides that are there.
 static inline void run_export(const call *c) {
-    const int side = c->given.side;
-    const int head = tq_group_number() % c->given.cache.heads;
-    const int row = tq_group_number() / c->given.cache.heads;
-    const int cell = c->given.number + row;
+    const int side = tq_group_number() % 2;
+    const int head = tq_group_number() / 2 % c->given.cache.heads;
+    const int row = tq_group_number() / 2 / c->given.cache.heads;
+    const tq_gpu_job job = job_at(c, row);
+    const int cell = job.cell;
     const tq_tag tag = tag_of(c, cell);
-    const int size = side == KEYS && tq_tag_is_slot(tag) ? 0 : side_of(c, side).size;
-    const bool as_row = tiles_hold_rows(c, side);
+    const int size = rows_of(c, side).input == TQ_FROM_NOWHERE ? 0 : side_of(c, side).size;
+    const bool in_slot = job_has_side(job, side);
+    const bool as_row = in_slot || tiles_hold_rows(c, side);
     const bool in_frame = size > 0 && side == KEYS && !as_row && tag != TQ_TAG_EMPTY;
     const int frame = in_frame ? (int)tag : 0;
     TQ_LOCAL float *x = (TQ_LOCAL float *)c->shared;
     decode_key(c, head, cell, frame, in_frame ? size : 0, x);
+    TQ_GLOBAL const uint8_t *stored = in_slot ? slot_row_of(c, side, head, job.row) : tile_row_of(c, side, head, cell);
     FOR_THREADS(i, in_frame ? 0 : size) {
-        x[i] = as_row         ? stored_channel(tile_row_of(c, side, head, cell), rows_are_halves(c, side), size, i)
-               : side == KEYS ? 0
-                              : decoded_value(c, head, cell, i);
+        if (as_row) {
+            x[i] = stored_channel(stored, rows_are_halves(c, side), size, i);
+        } else {
+            x[i] = side == KEYS ? 0 : decoded_value(c, head, cell, i);
+        }
     }
     tq_barrier();
     rotate_values(x, 1, 0, size > 0 ? rotated_size(c, side) : 0, true);
@@ -132,17 +199,20 @@ static inline void run_export(const call *c) {
     }
     TQ_GLOBAL const uint8_t *tile = tile_of(c, side, head, cell / TQ_TILE);
     FOR_THREADS(i, as_row || size == 0 ? 0 : side == KEYS ? 1 + size / TQ_BAND : 1) {
-        scales_of(c, row, head)[i] = side == KEYS
-                                         ? (uint8_t)tq_key_nibble((TQ_GLOBAL const uint32_t *)tile, i, cell % TQ_TILE)
-                                         : tile[cell % TQ_TILE];
+        scales_of(c, side, row, head)[i] =
+            side == KEYS ? (uint8_t)tq_key_nibble((TQ_GLOBAL const uint32_t *)tile, i, cell % TQ_TILE)
+                         : tile[cell % TQ_TILE];
     }
 }
 
-// Turns sealed f16 keys. A job's row is its move.
+// Turns f16 keys, in the window or in tiles. A job's row is its move.
 static inline void run_turn(const call *c) {
     const int size = c->given.cache.keys.size;
+    const int head = tq_group_number() % c->given.cache.heads;
     const tq_gpu_job job = job_at(c, tq_group_number() / c->given.cache.heads);
-    TQ_GLOBAL uint8_t *stored = tile_row_of(c, KEYS, tq_group_number() % c->given.cache.heads, job.cell);
+    const tq_tag tag = tag_of(c, job.cell);
+    TQ_GLOBAL uint8_t *stored = tq_tag_is_slot(tag) ? slot_row_of(c, KEYS, head, (int)(tag - TQ_TAG_SLOT))
+                                                    : tile_row_of(c, KEYS, head, job.cell);
     TQ_LOCAL float *key = (TQ_LOCAL float *)c->shared;
     FOR_THREADS(i, size) {
         key[i] = stored_channel(stored, true, size, i);
@@ -151,4 +221,5 @@ static inline void run_turn(const call *c) {
     FOR_THREADS(i, size) {
         ((TQ_GLOBAL uint16_t *)stored)[i] = tq_float_to_half(turned_key(c, key, i, job.row));
     }
+    clear_label_bits(c, head, stored, tq_tag_is_slot(tag) ? size : 0);
 }

@@ -6,41 +6,6 @@
 
 // ---- Rows ----
 
-static inline float dot_pairs(uint32_t first, uint32_t second, four_floats query) {
-    return query.a * tq_half_to_float((uint16_t)first) + query.b * tq_half_to_float((uint16_t)(first >> 16)) +
-           query.c * tq_half_to_float((uint16_t)second) + query.d * tq_half_to_float((uint16_t)(second >> 16));
-}
-
-static inline float dot_aligned_halves(TQ_GLOBAL const four_words *stored, int size,
-                                       TQ_LOCAL const four_floats *query) {
-    float sum = 0;
-    TQ_UNROLL_4
-    for (int band = 0; band < size / TQ_BAND; band++, query += 4) {
-        const four_words low = stored[2 * band];
-        const four_words high = stored[2 * band + 1];
-        sum += (dot_pairs(low.a, low.b, query[0]) + dot_pairs(low.c, low.d, query[1])) +
-               (dot_pairs(high.a, high.b, query[2]) + dot_pairs(high.c, high.d, query[3]));
-    }
-    return sum;
-}
-
-static inline float dot_with_row(const state *s, int side, TQ_GLOBAL const uint8_t *stored, int size,
-                                 TQ_LOCAL const float *query) {
-    const bool as_halves = rows_are_halves(s->c, side);
-    if (as_halves && (!s->in_window || s->c->given.cache.slot_bytes % sizeof(four_words) == 0)) {
-        return dot_aligned_halves((TQ_GLOBAL const four_words *)stored, size, (TQ_LOCAL const four_floats *)query);
-    }
-    float sum = 0;
-    TQ_ROLLED
-    for (int band = 0; band < size / TQ_BAND; band++) {
-        TQ_UNROLL
-        for (int i = 0; i < TQ_BAND; i++) {
-            sum += query[band * TQ_BAND + i] * stored_channel_of(stored, as_halves, size, band, i);
-        }
-    }
-    return sum;
-}
-
 // Whichever of the keys, and under MLA of the values, are held as rows.
 static inline void score_rows(const state *s) {
     const tq_gpu_cache *cache = &s->c->given.cache;
@@ -56,7 +21,7 @@ static inline void score_rows(const state *s) {
         float score = 0;
         TQ_ROLLED
         for (int side = KEYS; side <= (value_size > 0 ? VALUES : KEYS); side++) {
-            score += dot_with_row(s, side, row_at(s, side, part, place), side == KEYS ? key_size : value_size,
+            score += dot_with_row(s->c, side, row_at(s, side, part, place), side == KEYS ? key_size : value_size,
                                   query_of(s, row) + (side == KEYS ? cache->shared : 0));
         }
         scores_of(s, part, row)[place] = score;

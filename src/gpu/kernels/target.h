@@ -163,4 +163,5 @@ static inline unsigned short tq_float_to_half(float value) {
 #define uint32_t unsigned
 #define TQ_UNROLL _Pragma("unroll")
 #define TQ_UNROLL_4 _Pragma("unroll 4")
+#define TQ_UNROLL_16 _Pragma("unroll 16")
 #define TQ_ROLLED _Pragma("unroll 1")

@@ -94,6 +94,41 @@ static inline float stored_channel(TQ_GLOBAL const uint8_t *stored, bool as_halv
     return stored_channel_of(stored, as_halves, size, i / TQ_BAND, i % TQ_BAND);
 }
 
+static inline float dot_pairs(uint32_t first, uint32_t second, four_floats query) {
+    return query.a * tq_half_to_float((uint16_t)first) + query.b * tq_half_to_float((uint16_t)(first >> 16)) +
+           query.c * tq_half_to_float((uint16_t)second) + query.d * tq_half_to_float((uint16_t)(second >> 16));
+}
+
+static inline float dot_aligned_halves(TQ_GLOBAL const four_words *stored, int size,
+                                       TQ_LOCAL const four_floats *query) {
+    float sum = 0;
+    TQ_UNROLL_4
+    for (int band = 0; band < size / TQ_BAND; band++, query += 4) {
+        const four_words low = stored[2 * band];
+        const four_words high = stored[2 * band + 1];
+        sum += (dot_pairs(low.a, low.b, query[0]) + dot_pairs(low.c, low.d, query[1])) +
+               (dot_pairs(high.a, high.b, query[2]) + dot_pairs(high.c, high.d, query[3]));
+    }
+    return sum;
+}
+
+static inline float dot_with_row(const call *c, int side, TQ_GLOBAL const uint8_t *stored, int size,
+                                 TQ_LOCAL const float *query) {
+    const bool as_halves = rows_are_halves(c, side);
+    if (as_halves && c->given.cache.slot_bytes % sizeof(four_words) == 0) {
+        return dot_aligned_halves((TQ_GLOBAL const four_words *)stored, size, (TQ_LOCAL const four_floats *)query);
+    }
+    float sum = 0;
+    TQ_ROLLED
+    for (int band = 0; band < size / TQ_BAND; band++) {
+        TQ_UNROLL
+        for (int i = 0; i < TQ_BAND; i++) {
+            sum += query[band * TQ_BAND + i] * stored_channel_of(stored, as_halves, size, band, i);
+        }
+    }
+    return sum;
+}
+
 static inline void store_band(TQ_LOCAL const float *row, TQ_GLOBAL uint8_t *stored, int size, int band) {
     const uint8_t code = tq_byte_scale_code(largest_in_band(row + band * TQ_BAND));
     const float scale = tq_scale_value(code);

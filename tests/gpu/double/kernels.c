@@ -9,6 +9,7 @@ static uint32_t *local_memory;
 #undef TQ_UNROLL
 #define TQ_UNROLL
 #define TQ_UNROLL_4
+#define TQ_UNROLL_16
 #define TQ_ROLLED
 #define TQ_LOCAL
 #define TQ_ENTRY static void
