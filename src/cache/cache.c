@@ -12,7 +12,7 @@
 typedef struct {
     void **start;
     size_t bytes;
-    bool fills; // a full cache uses all of it
+    void *(*take)(size_t bytes); // tq_pages_allocate if a full cache uses all of it
 } region;
 
 enum { REGIONS = 17, LARGEST_PAGE = 1 << 16 };
@@ -34,23 +34,23 @@ static void list_regions(tq_cache *cache, region regions[REGIONS]) {
     const size_t frames = 1 + (size_t)layout->frames;
     const size_t bases = (size_t)layout->bases;
     const region list[REGIONS] = {
-        {(void **)&cache->tiles[TQ_KEYS], tiles * layout->keys.tile_bytes, true},
-        {(void **)&cache->tiles[TQ_VALUES], tiles * layout->values.tile_bytes, true},
-        {&cache->tags, (size_t)layout->tiles * TQ_TILE * (size_t)layout->tag_bytes, true},
-        {(void **)&cache->slots, slots * sizeof(tq_slot), false},
-        {(void **)&cache->slot_rows, slots * layout->slot_bytes, false},
-        {(void **)&cache->due, slots * sizeof *cache->due, false},
-        {(void **)&cache->lineages, lineages * sizeof(tq_lineage), false},
-        {(void **)&cache->statistics, (size_t)layout->statistics * tq_statistics_bytes(layout), false},
-        {(void **)&cache->owners, (size_t)layout->statistics * sizeof *cache->owners, false},
-        {(void **)&cache->fitted, tq_statistics_bytes(layout), false},
-        {(void **)&cache->samples, TQ_MAX_SAMPLES * sizeof(tq_sample), false},
-        {(void **)&cache->ranking, TQ_MAX(lineages, frames + bases) * sizeof(tq_ranked), false},
-        {(void **)&cache->frames, frames * sizeof(tq_frame), false},
-        {(void **)&cache->frame_data, frames * layout->frame_bytes, false},
-        {(void **)&cache->bases, bases * sizeof(tq_basis_use), false},
-        {(void **)&cache->basis_data, bases * layout->basis_bytes, false},
-        {(void **)&cache->scratch, scratch_bytes(cache), false},
+        {(void **)&cache->tiles[TQ_KEYS], tiles * layout->keys.tile_bytes, tq_pages_allocate},
+        {(void **)&cache->tiles[TQ_VALUES], tiles * layout->values.tile_bytes, tq_pages_allocate},
+        {&cache->tags, (size_t)layout->tiles * TQ_TILE * (size_t)layout->tag_bytes, tq_pages_allocate},
+        {(void **)&cache->slots, slots * sizeof(tq_slot), tq_pages_reserve},
+        {(void **)&cache->slot_rows, slots * layout->slot_bytes, tq_pages_set_aside},
+        {(void **)&cache->due, slots * sizeof *cache->due, tq_pages_reserve},
+        {(void **)&cache->lineages, lineages * sizeof(tq_lineage), tq_pages_reserve},
+        {(void **)&cache->statistics, (size_t)layout->statistics * tq_statistics_bytes(layout), tq_pages_reserve},
+        {(void **)&cache->owners, (size_t)layout->statistics * sizeof *cache->owners, tq_pages_reserve},
+        {(void **)&cache->fitted, tq_statistics_bytes(layout), tq_pages_reserve},
+        {(void **)&cache->samples, TQ_MAX_SAMPLES * sizeof(tq_sample), tq_pages_reserve},
+        {(void **)&cache->ranking, TQ_MAX(lineages, frames + bases) * sizeof(tq_ranked), tq_pages_reserve},
+        {(void **)&cache->frames, frames * sizeof(tq_frame), tq_pages_reserve},
+        {(void **)&cache->frame_data, frames * layout->frame_bytes, tq_pages_reserve},
+        {(void **)&cache->bases, bases * sizeof(tq_basis_use), tq_pages_reserve},
+        {(void **)&cache->basis_data, bases * layout->basis_bytes, tq_pages_reserve},
+        {(void **)&cache->scratch, scratch_bytes(cache), tq_pages_reserve},
     };
     memcpy(regions, list, sizeof list);
 }
@@ -87,8 +87,11 @@ tq_status tq_cache_create_on(const tq_engine *engine, const tq_config *config, i
     region regions[REGIONS];
     list_regions(made, regions);
     for (int i = 0; i < REGIONS; i++) {
-        *regions[i].start = regions[i].fills ? tq_pages_allocate(regions[i].bytes) : tq_pages_reserve(regions[i].bytes);
+        *regions[i].start = regions[i].take(regions[i].bytes);
         status = *regions[i].start ? status : TQ_ERROR_MEMORY;
+    }
+    if (status == TQ_OK && !tq_window_commit(made, layout.slots)) {
+        status = TQ_ERROR_MEMORY;
     }
     status = status == TQ_OK && engine->mirror ? engine->mirror->create(made) : status;
     if (status != TQ_OK) {
@@ -136,7 +139,7 @@ void tq_cache_clear(tq_cache *cache) {
     region regions[REGIONS];
     list_regions(cache, regions);
     for (int i = 0; i < REGIONS; i++) {
-        if (regions[i].fills) {
+        if (regions[i].take == tq_pages_allocate) {
             tq_pages_discard(*regions[i].start, regions[i].bytes);
         }
     }

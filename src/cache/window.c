@@ -92,11 +92,19 @@ void tq_window_cancel_seal(tq_cache *cache) {
     cache->due_count = 0;
 }
 
+bool tq_window_commit(const tq_cache *cache, int slots) {
+    const int most = TQ_MIN(slots + 2 * TQ_LONGEST_RUN, cache->layout.slot_capacity);
+    return tq_pages_commit(cache->slot_rows, (size_t)most * cache->layout.slot_bytes);
+}
+
 tq_status tq_window_reserve(tq_cache *cache, int count) {
     const tq_layout *layout = &cache->layout;
     const int slots = TQ_MIN(cache->slot_count + count, layout->cells);
     if (slots > layout->slots + TQ_MAX_BATCH) {
         return TQ_ERROR_LIMIT;
+    }
+    if (slots > layout->slots && !tq_window_commit(cache, slots)) {
+        return TQ_ERROR_MEMORY;
     }
     return cache->mirror ? cache->engine->mirror->reserve(cache, slots) : TQ_OK;
 }

@@ -22,8 +22,11 @@ tq_status tq_window_claim(tq_cache *cache, const int32_t *cells, int count);
 
 void tq_window_cancel_seal(tq_cache *cache);
 
+// Lets the rows of so many slots be touched, and of those that coding cells again may bring back beside them.
+bool tq_window_commit(const tq_cache *cache, int slots);
+
 // Makes room for `count` more slots. It fails, and changes nothing, if more than a batch would wait to be sealed, or
-// if a GPU lacks the memory for a batch this large.
+// if there is no memory for a batch this large.
 tq_status tq_window_reserve(tq_cache *cache, int count);
 
 // Returns the memory that a large batch needed.

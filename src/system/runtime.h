@@ -27,6 +27,11 @@ void *tq_pages_allocate(size_t bytes);
 // For memory of which little will be used: takes address space only, and on Windows a share of the page file.
 void *tq_pages_reserve(size_t bytes);
 
+// Windows counts those against its page file even while they are untouched. These count, and may be touched, only as
+// far as they have been committed.
+void *tq_pages_set_aside(size_t bytes);
+bool tq_pages_commit(void *start, size_t bytes);
+
 // Zeroes a range of such memory and gives its whole pages back to the system.
 void tq_pages_discard(void *start, size_t bytes);
 

@@ -33,6 +33,14 @@ void *tq_pages_reserve(size_t bytes) {
     return start;
 }
 
+void *tq_pages_set_aside(size_t bytes) {
+    return tq_pages_reserve(bytes);
+}
+
+bool tq_pages_commit(void *, size_t) {
+    return true;
+}
+
 void tq_pages_release(const void *start, size_t bytes) {
     char *first = (char *)start;
     const size_t whole = tq_whole_pages(&first, bytes, (size_t)sysconf(_SC_PAGESIZE));

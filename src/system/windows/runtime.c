@@ -15,6 +15,14 @@ void *tq_pages_reserve(size_t bytes) {
     return tq_pages_allocate(bytes);
 }
 
+void *tq_pages_set_aside(size_t bytes) {
+    return VirtualAlloc(nullptr, bytes ? bytes : 1, MEM_RESERVE, PAGE_READWRITE);
+}
+
+bool tq_pages_commit(void *start, size_t bytes) {
+    return bytes == 0 || VirtualAlloc(start, bytes, MEM_COMMIT, PAGE_READWRITE);
+}
+
 // Unlocking pages that are not locked takes them out of the working set.
 void tq_pages_release(const void *start, size_t bytes) {
     char *first = (char *)start;
