@@ -53,36 +53,56 @@ static float score_on_cpu(const tq_cache *cache, const tq_attention *attention, 
     return attention->sinks ? attention->sinks[head] : TQ_NO_SCORE;
 }
 
-static float score_on_gpu(const tq_cache *cache, int sample, const field *rated, float *scores) {
+static void take_scores_from_gpu(const tq_cache *cache, int samples, const field *rated, float scores[][MOST_RATED],
+                                 float *sinks) {
+    memcpy(sinks, cache->engine->mirror->rating_scores(cache, TQ_NONE), (size_t)samples * sizeof *sinks);
     for (int i = 0; i < rated->count; i++) {
-        scores[i] = cache->engine->mirror->rating_scores(cache, rated->slots[i])[sample];
+        const float *found = cache->engine->mirror->rating_scores(cache, rated->slots[i]);
+        for (int sample = 0; sample < samples; sample++) {
+            scores[sample][i] = found[sample];
+        }
     }
-    return cache->engine->mirror->rating_scores(cache, TQ_NONE)[sample];
+}
+
+// Adds one head's part of the shares. Its scores are overwritten.
+static void add_shares(float *restrict scores, float sink, int count, int samples, float *restrict shares) {
+    float largest = sink;
+    for (int i = 0; i < count; i++) {
+        largest = TQ_MAX(scores[i], largest);
+    }
+    float total = expf(sink - largest);
+    for (int i = 0; i < count; i++) {
+        scores[i] = expf(scores[i] - largest);
+        total += scores[i];
+    }
+    if (total >= 1) { // and so not NaN
+        for (int i = 0; i < count; i++) {
+            shares[i] += scores[i] / total / (float)samples;
+        }
+    }
 }
 
 // Each slot's share in a softmax over the field, as a mean over some query heads.
 static void measure_shares(const tq_cache *cache, const tq_attention *attention, tq_sample last, field *rated) {
     const int samples = tq_rating_heads(attention->heads);
+    const int count = rated->count;
+    float scores[TQ_RATING_HEADS][MOST_RATED];
+    float sinks[TQ_RATING_HEADS];
+    if (cache->mirror) {
+        take_scores_from_gpu(cache, samples, rated, scores, sinks);
+    } else {
+        for (int sample = 0; sample < samples; sample++) {
+            sinks[sample] = score_on_cpu(cache, attention, last, sample, rated, scores[sample]);
+        }
+    }
+    for (int i = 0; i < count; i++) {
+        for (int sample = 0; !cache->slots[rated->slots[i]].seen && sample < samples; sample++) {
+            scores[sample][i] = -INFINITY;
+        }
+    }
     memset(rated->shares, 0, sizeof rated->shares);
     for (int sample = 0; sample < samples; sample++) {
-        float weights[MOST_RATED];
-        const float sink = cache->mirror ? score_on_gpu(cache, sample, rated, weights)
-                                         : score_on_cpu(cache, attention, last, sample, rated, weights);
-        float largest = sink;
-        for (int i = 0; i < rated->count; i++) {
-            if (!cache->slots[rated->slots[i]].seen) {
-                weights[i] = -INFINITY;
-            }
-            largest = weights[i] > largest ? weights[i] : largest;
-        }
-        float total = expf(sink - largest);
-        for (int i = 0; i < rated->count; i++) {
-            weights[i] = expf(weights[i] - largest);
-            total += weights[i];
-        }
-        for (int i = 0; total >= 1 && i < rated->count; i++) {
-            rated->shares[i] += weights[i] / total / (float)samples;
-        }
+        add_shares(scores[sample], sinks[sample], count, samples, rated->shares);
     }
 }
 

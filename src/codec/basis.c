@@ -2,13 +2,6 @@
 
 #include "codec/numbers.h"
 
-#include <stdlib.h>
-
-typedef struct {
-    float importance;
-    int channel;
-} ranked_channel;
-
 static int first_of_pair(tq_rope rope, int pair) {
     return rope.offset + (rope.halves ? pair : 2 * pair);
 }
@@ -75,13 +68,29 @@ static void smooth_statistics(const tq_key_statistics *statistics, float *query_
     }
 }
 
-static int most_important_first(const void *left, const void *right) {
-    const ranked_channel *a = left;
-    const ranked_channel *b = right;
-    if (a->importance != b->importance) {
-        return a->importance > b->importance ? -1 : 1;
+// Most important first, and equal ones by channel. Counting the channels that go before each one is several times as
+// quick as qsort at these sizes, since it has no branch. The bits of positive floats have their order.
+static void order_channels(const float *importance, int size, uint16_t *order) {
+    int32_t ranks[TQ_MAX_HEAD_SIZE];
+    memcpy(ranks, importance, (size_t)size * sizeof *ranks);
+    bool is_taken[TQ_MAX_HEAD_SIZE] = {};
+    for (int channel = 0; channel < size; channel++) {
+        int lanes[TQ_BAND] = {};
+        for (int band = 0; band < size; band += TQ_BAND) {
+            for (int i = 0; i < TQ_BAND; i++) {
+                lanes[i] += ranks[band + i] > ranks[channel];
+            }
+        }
+        int place = 0;
+        for (int i = 0; i < TQ_BAND; i++) {
+            place += lanes[i];
+        }
+        while (is_taken[place]) {
+            place++;
+        }
+        is_taken[place] = true;
+        order[place] = (uint16_t)channel;
     }
-    return a->channel - b->channel;
 }
 
 float tq_band_spread(int width) {
@@ -119,22 +128,21 @@ void tq_basis_fit(tq_basis basis, const tq_key_statistics *statistics, const flo
     float key_variance[TQ_MAX_HEAD_SIZE];
     smooth_statistics(statistics, query_energy, key_variance);
 
-    ranked_channel ranked[TQ_MAX_HEAD_SIZE];
+    float importance[TQ_MAX_HEAD_SIZE];
     float mean_importance = 0;
     for (int i = 0; i < size; i++) {
-        ranked[i] = (ranked_channel){query_energy[i] * key_variance[i], i};
-        mean_importance += ranked[i].importance / (float)size;
+        importance[i] = query_energy[i] * key_variance[i];
+        mean_importance += importance[i] / (float)size;
     }
-    qsort(ranked, (size_t)size, sizeof *ranked, most_important_first);
+    order_channels(importance, size, basis.order);
 
     float variances[TQ_MAX_BANDS] = {};
     for (int i = 0; i < size; i++) {
-        const int channel = ranked[i].channel;
+        const int channel = basis.order[i];
         const float weight = sqrtf(query_energy[channel]) / sqrtf(mean_importance);
-        basis.order[i] = (uint16_t)channel;
         basis.weights[i] = tq_float_to_brain(tq_mix((uint64_t)i) & 1 ? -weight : weight);
         basis.offsets[i] = tq_float_to_half(key_mean[channel]);
-        variances[i / TQ_BAND] += ranked[i].importance / mean_importance / TQ_BAND;
+        variances[i / TQ_BAND] += importance[channel] / mean_importance / TQ_BAND;
     }
     hand_out_planes(variances, size / TQ_BAND, statistics->planes, basis.widths);
     for (int band = 0; band < size / TQ_BAND; band++) {
