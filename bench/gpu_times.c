@@ -1,6 +1,7 @@
 // Times a GPU engine on the direct route, for `make gpu-check`. It needs no llama.cpp: a stock cache must at least be
 // read, so the time that the GPU takes to move as many bytes is a floor under stock's.
 // Usage: gpu_times [ENGINE [DEPTH...]]. With no engine, it prints the first that works.
+#include "cache/mask.h"
 #include "gpu/direct.h"
 #include "gpu/mirror.h"
 #include "gpu/open.h"
@@ -9,7 +10,15 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { SIZE = 128, GQA = 4, BATCH = TQ_USUAL_BATCH, MOST_LAYERS = 4, SPARE_CELLS = 4096, COPIED_BYTES = 256 << 20 };
+enum {
+    SIZE = 128,
+    GQA = 4,
+    BATCH = TQ_USUAL_BATCH,
+    MOST_LAYERS = 4,
+    MODEL_LAYERS = 32,
+    SPARE_CELLS = 8192,
+    COPIED_BYTES = 256 << 20
+};
 
 static constexpr double SECONDS = 0.5;
 
@@ -20,9 +29,11 @@ typedef struct {
     int prefill_tokens;
     tq_cache *caches[MOST_LAYERS];
     tq_mask *mask;
+    uint64_t *visible; // bits for a batch that sees every column
     tq_gpu_array rows;
     tq_gpu_array output;
     int filled;
+    double cpu_seconds; // that a step takes to queue, for a whole model's layers and one mask
 } bench;
 
 static void check(const bench *self, tq_status status) {
@@ -30,6 +41,13 @@ static void check(const bench *self, tq_status status) {
         fprintf(stderr, "%s: %s\n", tq_status_text(status), self->gpu->problem);
         exit(EXIT_FAILURE);
     }
+}
+
+static bool accepts(void *, const tq_unpacked *) {
+    return true;
+}
+
+static void attends(void *, const tq_unpacked *) {
 }
 
 // One batch on every layer. A batch that writes appends its tokens.
@@ -50,13 +68,18 @@ static void step(bench *self, int tokens, int columns, bool writes) {
         .attention = &attention,
         .queries = {self->rows.memory, 2048},
         .output = {self->output.memory, 0},
+        .host = &(tq_attention_host){accepts, attends, nullptr},
         .observes = writes,
     };
+    const double start = tq_seconds();
     check(self, tq_mask_begin(self->mask, &(tq_mask_source){1, tokens, columns, .first_cell = self->filled - columns}));
+    self->mask->column_bits = self->visible;
     tq_mask_load(self->mask, (tq_worker){nullptr, 0, 1});
+    const double loaded = tq_seconds();
     for (int layer = 0; layer < self->layers; layer++) {
         check(self, tq_direct_run(self->caches[layer], &work, (tq_handover){}));
     }
+    self->cpu_seconds = loaded - start + (tq_seconds() - loaded) / self->layers * MODEL_LAYERS;
 }
 
 // Microseconds for one layer.
@@ -64,12 +87,15 @@ static double time_steps(bench *self, int tokens, bool writes) {
     step(self, tokens, INT32_MAX, writes);
     tq_gpu_wait(self->gpu);
     const double start = tq_seconds();
+    double queueing = 0;
     int steps = 0;
-    while (steps == 0 || (tq_seconds() - start < SECONDS && (!writes || (steps + 2) * tokens < SPARE_CELLS / 4))) {
+    while (steps < 3 || (tq_seconds() - start < SECONDS && (!writes || (steps + 2) * tokens < SPARE_CELLS / 2))) {
         step(self, tokens, INT32_MAX, writes);
+        queueing += self->cpu_seconds;
         tq_gpu_wait(self->gpu);
         steps++;
     }
+    self->cpu_seconds = queueing / steps;
     return (tq_seconds() - start) * 1e6 / steps / self->layers;
 }
 
@@ -105,6 +131,13 @@ static void make_rows(bench *self) {
 static void time_depth(bench *self, int depth, double bandwidth) {
     const tq_config config = {TQ_TURBO3, TQ_TURBO3, depth + SPARE_CELLS,      self->heads,
                               SIZE,      SIZE,      .engine = self->gpu->name};
+    const size_t mask_bytes = BATCH * tq_column_words(&(tq_mask_source){.columns = config.cells}) * sizeof(uint64_t);
+    self->visible = malloc(mask_bytes);
+    if (!self->visible) {
+        check(self, TQ_ERROR_MEMORY);
+        return;
+    }
+    memset(self->visible, 0xFF, mask_bytes);
     self->gpu->most_bytes_held = self->gpu->bytes_held;
     for (int layer = 0; layer < self->layers; layer++) {
         check(self, tq_cache_create(&config, &self->caches[layer]));
@@ -113,20 +146,19 @@ static void time_depth(bench *self, int depth, double bandwidth) {
         step(self, BATCH, BATCH + TQ_TILE, true);
     }
     const double decode = time_steps(self, 1, true);
+    const double decode_on_cpu = self->cpu_seconds * 1e6 / MODEL_LAYERS;
     const double prefill = time_steps(self, self->prefill_tokens, true);
-    self->gpu->empty_kernels = true;
-    const double empty = time_steps(self, 1, true);
-    self->gpu->empty_kernels = false;
 
     const double f16_floor = 2.0 * depth * self->heads * 2 * SIZE / bandwidth;
     const size_t sized = (size_t)self->layers * tq_mirror_bytes(&self->caches[0]->layout, BATCH) +
-                         tq_gpu_scratch_bytes(config.cells, BATCH);
-    printf("%7d %9.1f %9.1f %10.1f %8.1f %8.1f %8.1f %8.2f %9.1f %9.1f\n", depth, decode, empty, prefill, f16_floor,
-           f16_floor * 8.5 / 16, f16_floor * 4.5 / 16, f16_floor / decode,
+                         tq_gpu_scratch_bytes(config.cells, BATCH) + tq_unpacked_bytes(&self->caches[0]->layout);
+    printf("%7d %9.1f %9.1f %9.1f %9.1f %8.1f %8.2f %9.1f %9.1f\n", depth, decode, decode_on_cpu, prefill,
+           self->cpu_seconds * 1e3, f16_floor, f16_floor / decode,
            (double)(self->gpu->most_bytes_held - self->rows.bytes - self->output.bytes) / MIB, (double)sized / MIB);
     for (int layer = 0; layer < self->layers; layer++) {
         tq_cache_destroy(self->caches[layer]);
     }
+    free(self->visible);
 }
 
 static int print_first_engine(void) {
@@ -157,13 +189,13 @@ int main(int argc, char **argv) {
     printf("%s%s: %d units, copies %.0f GB/s\n", gpu->description,
            gpu->is_processor ? ", which is a CPU, so these times say nothing of a GPU" : "", gpu->compute_units,
            bandwidth / 1e3);
-    printf(
-        "turbo3, %d layers of %d KV heads of %d, GQA %d. Microseconds for a layer's whole step, with policy and "
-        "sealing.\n"
-        "Prefill is %d tokens. The floors are for stock's decode; ours is at least `ratio` times as fast as f16.\n\n",
-        self.layers, self.heads, SIZE, GQA, self.prefill_tokens);
-    printf("%7s %9s %9s %10s %8s %8s %8s %8s %9s %9s\n", "depth", "decode", "if empty", "prefill", "f16", "q8_0",
-           "q4_0", "ratio", "peak MiB", "size MiB");
+    printf("turbo3, %d layers of %d KV heads of %d, GQA %d. Microseconds for a layer's whole step, with policy and "
+           "sealing.\n"
+           "Prefill is %d tokens, without llama.cpp's attention; `CPU ms` is the CPU's share of it for %d layers.\n"
+           "`f16` is a floor under stock's decode; ours is at least `ratio` times as fast.\n\n",
+           self.layers, self.heads, SIZE, GQA, self.prefill_tokens, MODEL_LAYERS);
+    printf("%7s %9s %9s %9s %9s %8s %8s %9s %9s\n", "depth", "decode", "on CPU", "prefill", "CPU ms", "f16", "ratio",
+           "peak MiB", "size MiB");
     for (int i = 2; i < argc; i++) {
         time_depth(&self, (int)strtol(argv[i], nullptr, 10), bandwidth);
     }

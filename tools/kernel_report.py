@@ -1,21 +1,27 @@
-"""Compiles the GPU kernels as CUDA and as HIP, fails if one spills to memory, and prints what decoding costs."""
+"""Compiles the shipped PTX for several GPUs and the kernels' source for AMD's, and holds them to their budgets."""
 
 import argparse
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from importlib.metadata import files
 from pathlib import Path
 
-CUDA_TARGETS = ("sm_75", "sm_89", "sm_90")
+CUDA_TARGETS = ("sm_75", "sm_86", "sm_89", "sm_90")
 HIP_TARGETS = ("gfx906", "gfx1100")
-DECODE_KERNELS = ("attend4", "attend8", "write", "finish", "unpack", "place", "prepare_inputs", "multiply")
 # One turn of a streaming loop takes 128 values. A loop is known by its dot products, and a width by its byte permutes.
 VALUES_PER_TURN = 128
 STREAMS = {"keys": (128, {2: 64, 3: 96, 4: 160}), "values": (256, {2: 32, 3: 64, 4: 96})}
 MOST_INSTRUCTIONS_AT_3_BITS = 5
+MOST_REGISTERS_FOR_16_WARPS = 65536 // (16 * 32)
+HOT_KERNELS = ("attend4", "attend8", "multiply")
+HOT_PRODUCTS = 16  # a loop with this many multiplications is hot
+
+Loop = list[tuple[str, int | None]]
 
 
 def output_of(*command: str | Path) -> str:
@@ -27,17 +33,20 @@ def output_of(*command: str | Path) -> str:
 
 def check_spills(target: str, kernels: dict[str, tuple[int, int]], note: str = "") -> None:
     """Each kernel's registers and bytes of stack."""
-    spilling = [name for name in DECODE_KERNELS if kernels[name][1] > 0]
-    registers = ", ".join(f"{name} {kernels[name][0]}" for name in DECODE_KERNELS)
-    print(f"{target}: registers of {registers}; spills to memory: {', '.join(spilling) or 'none'}{note}")
-    if spilling:
-        sys.exit(1)
+    registers = ", ".join(f"{name} {kernels[name][0]}" for name in HOT_KERNELS)
+    print(f"{target}: registers of {registers}{note}")
+    if spilling := [name for name, (_, stack) in kernels.items() if stack > 0]:
+        sys.exit(f"on {target}, these spill to memory: {', '.join(spilling)}")
 
 
-def check_cuda(source: Path, target: str, cubin: Path) -> None:
-    log = output_of("nvcc", "-x", "cu", f"-arch={target}", "-cubin", "-Xptxas", "-v", source, "-o", cubin)
+def check_cuda(ptx: Path, target: str, cubin: Path) -> None:
+    ptxas = Path(shutil.which("nvcc") or "nvcc").resolve().with_name("ptxas")
+    log = output_of(ptxas, f"-arch={target}", "-v", ptx, "-o", cubin)
     found = re.findall(r"function 'tq_kernel_(\w+)'.*?(\d+) bytes stack frame.*?Used (\d+) registers", log, re.DOTALL)
-    check_spills(target, {name: (int(registers), int(stack)) for name, stack, registers in found})
+    kernels = {name: (int(registers), int(stack)) for name, stack, registers in found}
+    check_spills(target, kernels)
+    if target == "sm_86" and kernels["attend4"][0] > MOST_REGISTERS_FOR_16_WARPS:
+        sys.exit("attend4 has too many registers for 16 warps on sm_86")
 
 
 def check_hip(source: Path, target: str) -> None:
@@ -46,11 +55,16 @@ def check_hip(source: Path, target: str) -> None:
     fields = r"\.name: +tq_kernel_(\w+).*?segment_fixed_size: (\d+).*?sgpr_spill_count: (\d+).*?vgpr_count: +(\d+)"
     found = re.findall(fields, assembly, re.DOTALL)
     parked = max(int(count) for _, _, count, _ in found)
-    kernels = {name: (int(registers), int(stack)) for name, stack, _, registers in found}
+    # Clang may reserve a stack for scalars that it then keeps in lanes, so only one that is written to counts.
+    bodies = dict(re.findall(r"^tq_kernel_(\w+):(.*?)^\.Lfunc_end", assembly, re.DOTALL | re.MULTILINE))
+    kernels = {
+        name: (int(registers), int(stack) if re.search("(buffer|scratch)_store", bodies[name]) else 0)
+        for name, stack, _, registers in found
+    }
     check_spills(target, kernels, f"; up to {parked} scalars kept in vector lanes")
 
 
-def loops_of(listing: str) -> list[list[tuple[str, int | None]]]:
+def loops_of(listing: str) -> list[Loop]:
     """The innermost loops: each instruction, and where in the loop it may jump forward to."""
     code: list[str] = []
     labels: dict[str, int] = {}
@@ -66,7 +80,7 @@ def loops_of(listing: str) -> list[list[tuple[str, int | None]]]:
     ]
 
 
-def shortest_pass(loop: list[tuple[str, int | None]], name: str, least: int) -> int:
+def shortest_pass(loop: Loop, name: str, least: int) -> int:
     """The instructions of the shortest way through a loop that has at least so many of one kind."""
 
     @cache
@@ -81,10 +95,28 @@ def shortest_pass(loop: list[tuple[str, int | None]], name: str, least: int) -> 
     return from_here(0, least)
 
 
-def print_decode_costs(cubin: Path) -> None:
+def loops_by_kernel(cubin: Path) -> dict[str, list[Loop]]:
     (nvdisasm,) = (file.locate() for file in files("nvidia-cuda-nvdisasm") or [] if file.name == "nvdisasm")
-    sections = output_of(str(nvdisasm), "-c", cubin).split("\n.text.")
-    loops = loops_of(next(section for section in sections if section.startswith("tq_kernel_attend4")))
+    sections = output_of(str(nvdisasm), "-c", cubin).split("\n.text.tq_kernel_")[1:]
+    return {section.partition(":")[0]: loops_of(section) for section in sections}
+
+
+def count_in(loop: Loop, *names: str) -> int:
+    return sum(any(name in line for name in names) for line, _ in loop)
+
+
+def check_loads(loops: dict[str, list[Loop]]) -> None:
+    """A loop with one load in each turn waits for all of its latency each time."""
+    hot = [
+        (name, loop) for name in HOT_KERNELS for loop in loops[name] if count_in(loop, "IDP", "FFMA") >= HOT_PRODUCTS
+    ]
+    waiting = [name for name, loop in hot if count_in(loop, "LDG") == 1]
+    print(f"hot loops on sm_89: {len(hot)}, of which {len(waiting)} wait on one global load in each turn")
+    if waiting or not hot:
+        sys.exit(f"those are in: {', '.join(waiting)}")
+
+
+def check_decode_costs(loops: list[Loop]) -> None:
     print("attend4 on sm_89, instructions for each value in its streaming loops:")
     at_3_bits = []
     for side, (dots, permutes) in STREAMS.items():
@@ -92,8 +124,7 @@ def print_decode_costs(cubin: Path) -> None:
         (loop,) = (
             loop
             for loop in loops
-            if sum("IDP" in line for line, _ in loop) == dots
-            and any("LDG.E.128" in line for line, _ in loop) == (side == "values")
+            if count_in(loop, "IDP") == dots and (count_in(loop, "LDG.E.128") > 0) == (side == "values")
         )
         costs = {width: shortest_pass(loop, "PRMT", least) / VALUES_PER_TURN for width, least in permutes.items()}
         print(f"    {side}: " + ", ".join(f"{cost:.1f} at {width} bits" for width, cost in costs.items()))
@@ -105,14 +136,19 @@ def print_decode_costs(cubin: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("source", type=Path, help="the joined source, build/kernels.cl")
-    source = parser.parse_args().source
+    parser.add_argument("ptx", type=Path, help="src/gpu/kernels.ptx")
+    given = parser.parse_args()
     sys.setrecursionlimit(10_000)
-    with tempfile.TemporaryDirectory() as folder:
-        for target in CUDA_TARGETS:
-            check_cuda(source, target, Path(folder, f"{target}.cubin"))
-        for target in HIP_TARGETS:
-            check_hip(source, target)
-        print_decode_costs(Path(folder, "sm_89.cubin"))
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(2) as pool:
+        checks = [
+            pool.submit(check_cuda, given.ptx, target, Path(folder, f"{target}.cubin")) for target in CUDA_TARGETS
+        ]
+        checks += [pool.submit(check_hip, given.source, target) for target in HIP_TARGETS]
+        for check in checks:
+            check.result()
+        loops = loops_by_kernel(Path(folder, "sm_89.cubin"))
+    check_loads(loops)
+    check_decode_costs(loops["attend4"])
 
 
 if __name__ == "__main__":

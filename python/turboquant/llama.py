@@ -46,7 +46,7 @@ def _load_plugin() -> int | None:
 
 def _passes_self_test() -> bool:
     command = [sys.executable, "-c", "import turboquant.llama as module; module._load_plugin()"]
-    run = subprocess.run(command, env=os.environ | {"TURBOQUANT_SELF_TEST": "1"}, capture_output=True, check=False)
+    run = subprocess.run(command, env=os.environ | {"TURBOQUANT_SELF_TEST": "CPU"}, capture_output=True, check=False)
     return b"turboquant-passed" in run.stderr
 
 

@@ -54,7 +54,7 @@ typedef struct {
 struct tq_engine {
     const char *name;
 
-    // nullptr for a CPU level. A GPU engine has these for tiles, and the fastest level's calls for rows.
+    // nullptr for a CPU level. A GPU engine has these, and the fastest level's calls for rows in ordinary memory.
     const struct tq_mirror_calls *mirror;
 
     // `scratch` is TQ_SCRATCH_BYTES, aligned to 64.

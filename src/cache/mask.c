@@ -74,6 +74,7 @@ tq_status tq_mask_begin(tq_mask *mask, const tq_mask_source *source) {
         return TQ_ERROR_LIMIT;
     }
     mask->source = *source;
+    mask->column_bits = nullptr;
     if (source->slices > mask->span_capacity) {
         free(mask->spans);
         mask->spans = malloc((size_t)source->slices * sizeof *mask->spans);
@@ -141,10 +142,22 @@ static void load_piece(tq_mask *mask, int slice, int token, int first_column) {
     const int end = TQ_MIN(first_column + COLUMNS_PER_PIECE, mask->spans[slice].columns);
     const int64_t origin = (int64_t)mask->spans[slice].first_tile * TQ_TILE;
     uint64_t *row = tq_mask_row(mask, slice, token);
+    const uint64_t *column_bits = mask->column_bits;
+    if (column_bits) {
+        column_bits += ((size_t)slice * (size_t)source->tokens + (size_t)token) * tq_column_words(source);
+    }
+    if (column_bits && !source->cells && cell_at(source, slice, 0) == origin) {
+        for (int column = first_column; column < end; column += 64) {
+            row[column / 64] = column_bits[column / 64] & UINT64_MAX >> (64 - TQ_MIN(64, end - column));
+        }
+        return;
+    }
     for (int column = first_column; column < end; column += 64) {
         const int count = TQ_MIN(64, end - column);
         uint64_t visible =
-            visible_columns(mask, source->values ? values_of(source, slice, token) + column : nullptr, count);
+            column_bits
+                ? column_bits[column / 64] & UINT64_MAX >> (64 - count)
+                : visible_columns(mask, source->values ? values_of(source, slice, token) + column : nullptr, count);
         // Take the columns in runs whose cells lie within 64 of each other.
         while (visible) {
             const int first = __builtin_ctzll(visible);

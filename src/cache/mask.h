@@ -15,6 +15,8 @@ typedef struct {
 
 struct tq_mask {
     tq_mask_source source;
+    // In place of the values: a bit for each column, in rows of tq_column_words. Set it between beginning and loading.
+    const uint64_t *column_bits;
     tq_mask_span *spans; // by slice
     uint64_t *bits;      // [slice][token][tile - first_tile][TQ_TILE_WORDS]
     size_t token_words;
@@ -25,6 +27,11 @@ struct tq_mask {
     uint64_t serial;    // differs for each tq_mask_begin in the process, so that a GPU knows what it holds
     atomic_bool biased; // some visible column has a value other than 0
 };
+
+// The last word of a row is for whoever made it.
+static inline size_t tq_column_words(const tq_mask_source *source) {
+    return TQ_CEIL_DIV((size_t)source->columns, 64) + 1;
+}
 
 static inline uint64_t *tq_mask_row(const tq_mask *mask, int slice, int token) {
     return mask->bits + ((size_t)slice * (size_t)mask->source.tokens + (size_t)token) * mask->token_words;

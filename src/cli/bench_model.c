@@ -75,7 +75,13 @@ static speeds time_depth(const model_bench *request, const contender *who, const
         PUSH(&test, "-p", "0", "-n", "0", "-gp", format("%s,%d", depth, GENERATED_TOKENS));
         return (speeds){.decode = last_number_after(run_bench(request, who, test), "\"avg_ts\":")};
     }
-    PUSH(&test, "-p", format("%d", PROMPT_TOKENS), "-n", format("%d", GENERATED_TOKENS), "-d", depth);
+    PUSH(&test, "-d", depth);
+    if (index_of(request->passed_on, "-p") < 0) {
+        PUSH(&test, "-p", format("%d", PROMPT_TOKENS));
+    }
+    if (index_of(request->passed_on, "-n") < 0) {
+        PUSH(&test, "-n", format("%d", GENERATED_TOKENS));
+    }
     const char *output = run_bench(request, who, test);
     return (speeds){strtod(strstr(output, "\"avg_ts\":") + strlen("\"avg_ts\":"), nullptr),
                     last_number_after(output, "\"avg_ts\":"), route_cost_in(output)};

@@ -24,7 +24,7 @@ static int show_fault(const char *label, const char *fault, const char *fix) {
     return 1;
 }
 
-static int show_device(const stock_device *device) {
+static int show_device(const char *program, const stock_device *device) {
     if (!*device->engine) {
         return show_fault(
             device->name, format("%s; no engine works: %s", device->description, device->problem),
@@ -35,7 +35,8 @@ static int show_device(const stock_device *device) {
     if (*device->problem) {
         show("  passed over", device->problem);
     }
-    return 0;
+    const char *fault = strcmp(device->route, "direct") == 0 ? run_self_test(program, device->name) : nullptr;
+    return fault ? show_fault("  self-test", fault, "set " ENGINE_VARIABLE "=cpu to keep the cache in RAM") : 0;
 }
 
 int command_doctor(list arguments) {
@@ -59,14 +60,14 @@ int command_doctor(list arguments) {
     }
     show("tables", format("ggml %s%s, laid out as since %s", host.version, host.is_newer ? " (newer than we know)" : "",
                           host.layout));
-    const char *fault = run_self_test(program);
+    const char *fault = run_self_test(program, "CPU");
     int status = fault ? show_fault("self-test", fault, NEW_HOST) : 0;
     if (!fault) {
         show("self-test", "passed");
     }
-    status |= show_device(&host.cpu);
+    status |= show_device(program, &host.cpu);
     for (int i = 0; i < host.device_count; i++) {
-        status |= show_device(&host.devices[i]) && host.devices[i].by_default;
+        status |= show_device(program, &host.devices[i]) && host.devices[i].by_default;
     }
     return status;
 }

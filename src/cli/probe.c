@@ -7,17 +7,17 @@
 #include <stdlib.h>
 #include <strings.h>
 
-enum { HOST_FIELDS = 4, DEVICE_FIELDS = 8, LAST_ORDINARY_STATUS = 128 };
+enum { HOST_FIELDS = 4, DEVICE_FIELDS = 9, LAST_ORDINARY_STATUS = 128 };
 
 static const char *launched;
 
 // Each of these loads the backends and ends.
-static captured trial_run(const char *program, const char *servers, const char *mode) {
+static captured trial_run(const char *program, const char *servers, const char *setting) {
     list command = {};
     capture_options options = {.with_errors = true};
     PUSH(&command, program, servers ? "--rpc" : nullptr, servers);
     PUSH(&command, is_rpc_server(program) ? "-d" : "--list-devices", is_rpc_server(program) ? "none" : nullptr);
-    PUSH(&options.variables, format("%s=1", mode), DEVICES_VARIABLE "=turbo4-turbo4");
+    PUSH(&options.variables, setting, DEVICES_VARIABLE "=turbo4-turbo4");
     // A turbo type there would stop the program, and one of our devices does not exist yet.
     push_each(&options.variables, (const char *const *)split("LLAMA_ARG_CACHE_TYPE_K LLAMA_ARG_CACHE_TYPE_V "
                                                              "LLAMA_ARG_DEVICE LLAMA_ARG_RPC",
@@ -35,12 +35,13 @@ static const char *fault_in(captured run) {
     return said ? format("%.*s", (int)strcspn(said, "\n"), said) : nullptr;
 }
 
-const char *run_self_test(const char *program) {
-    const captured run = trial_run(program, nullptr, SELF_TEST_VARIABLE);
+const char *run_self_test(const char *program, const char *device) {
+    const captured run = trial_run(program, nullptr, format(SELF_TEST_VARIABLE "=%s", device));
     const char *fault = fault_in(run);
     return strstr(run.output, SELF_TEST_LINE) ? nullptr
-           : fault && strstr(fault, "failed") ? fault
-                                              : format("it crashed in the self-test, with status %d", run.status);
+           : fault && (strstr(fault, "failed") || strstr(fault, "cannot"))
+               ? fault
+               : format("it crashed in the self-test, with status %d", run.status);
 }
 
 static void read_line(host_facts *host, const char *line) {
@@ -53,7 +54,8 @@ static void read_line(host_facts *host, const char *line) {
     } else if (fields.count == DEVICE_FIELDS && strcmp(fields.items[0], PROBE_DEVICE_LINE) == 0) {
         *(host->cpu.name ? &host->devices[host->device_count++] : &host->cpu) = (stock_device){
             fields.items[1], fields.items[2][0] == '1', false,           strtod(fields.items[3], nullptr),
-            fields.items[4], fields.items[5],           fields.items[6], fields.items[7]};
+            fields.items[4], fields.items[5],           fields.items[6], fields.items[7],
+            fields.items[8]};
     } else if (free_part && strncmp(line, "RPC", 3) == 0) {
         int place = host->device_count++;
         for (; place > 0 && !host->devices[place - 1].remote; place--) {
@@ -67,7 +69,7 @@ static void read_line(host_facts *host, const char *line) {
 }
 
 static host_facts read_facts(const char *program, const char *servers) {
-    const captured run = trial_run(program, servers, PROBE_VARIABLE);
+    const captured run = trial_run(program, servers, PROBE_VARIABLE "=1");
     const list lines = split(run.output, '\n');
     host_facts host = {.devices = allocate((size_t)lines.count, sizeof *host.devices)};
     for (int i = 0; i < lines.count; i++) {
@@ -90,22 +92,37 @@ static host_facts read_facts(const char *program, const char *servers) {
     return host;
 }
 
-// Any change to the program, to its ggml or to our plug-in calls for a new test.
-static const char *test_once(const char *program, const char *version) {
+// The file whose presence says that a self-test has passed. Any change to the program, to its ggml, to our plug-in or
+// to what `subject` names calls for a new test.
+static const char *proof_path(const char *program, const char *subject) {
     const char *library = find_library_of(program, "ggml-base");
-    const uint64_t stamp = tq_mix(tq_mix(file_stamp(program) + hash_of(version)) + file_stamp(plugin_path())) +
+    const uint64_t stamp = tq_mix(tq_mix(file_stamp(program) + hash_of(subject)) + file_stamp(plugin_path())) +
                            hash_of(absolute_path(program)) + (library ? file_stamp(library) : 0);
-    const char *path = cache_path(format("hosts/%016llx", (unsigned long long)stamp));
+    return cache_path(format("hosts/%016llx", (unsigned long long)stamp));
+}
+
+static bool is_proven(const char *path) {
     const gguf_span kept = try_map_file(path);
-    if (kept.data && kept.size == 0) {
+    return kept.data && kept.size == 0;
+}
+
+// Only a pass is kept. A test may also fail because it was killed or had no memory, and it is quick to repeat.
+static const char *run_and_remember(const char *program, const char *device, const char *path) {
+    const char *fault = run_self_test(program, device);
+    if (!fault && !try_make_folders(folder_of(path))) {
+        write_file(path, "", 0, false);
+    }
+    return fault;
+}
+
+static const char *test_once(const char *program, const char *version) {
+    const char *path = proof_path(program, version);
+    if (is_proven(path)) {
         return nullptr;
     }
-    // Only a pass is kept. A test may also fail because it was killed or had no memory, and it is quick to repeat.
-    const char *fault = run_self_test(program);
+    const char *fault = run_and_remember(program, "CPU", path);
     if (!fault) {
         note("ggml %s is newer than this turboquant, and has passed its self-test", version);
-        make_folders(folder_of(path));
-        write_file(path, "", 0, false);
     }
     return fault;
 }
@@ -167,6 +184,17 @@ void check_engine(const stock_device *device) {
         refuse("no GPU engine works beside %s (%s). Set " ENGINE_VARIABLE "=cpu to keep the cache in RAM, which may "
                "be far slower, or use a stock cache: -ctk q8_0 -ctv q8_0",
                device->name, device->problem);
+    }
+    // An engine checks its kernels whenever it starts. Only llama.cpp itself can show that they keep in step with it.
+    const char *path =
+        proof_path(launched, format("%s %s %s", device->description, device->engine, device->driver_version));
+    if (strcmp(device->route, "direct") == 0 && !is_proven(path)) {
+        const char *fault = run_and_remember(launched, device->name, path);
+        if (fault) {
+            refuse("the %s engine does not work inside this llama.cpp on %s (%s). Set " ENGINE_VARIABLE
+                   "=cpu to keep the cache in RAM, or use a stock cache: -ctk q8_0 -ctv q8_0",
+                   device->engine, device->name, fault);
+        }
     }
     if (*device->problem && index_of(noted, device->name) < 0) {
         push(&noted, device->name);

@@ -7,9 +7,11 @@
 enum {
     FEWEST_ROWS = 4,
     MOST_SHARES = 8,
+    WINDOW_SHARE = 8, // it gets up to one in so many of a long context's groups
+    // Tiles that a compute unit reads in one launch, which takes it some tens of milliseconds. Windows resets a GPU
+    // whose launch takes two seconds.
+    TILES_PER_UNIT = 4096,
     MOST_SPLITS = 128, // of the window, and of the tiles
-    FEW_GROUPS = 2,    // for each compute unit
-    MANY_GROUPS = 8,
 };
 
 static size_t local_words(const tq_gpu_cache *cache, const tq_gpu_attention *plan) {
@@ -22,7 +24,7 @@ static bool fit_rounds(const tq_gpu *gpu, const tq_gpu_cache *cache, int wanted_
          plan->chunk_rows >= FEWEST_ROWS; plan->chunk_rows /= 2) {
         // Short rounds leave most threads without keys, which costs more than the extra rows save.
         const int fewest_parts = plan->chunk_rows > FEWEST_ROWS ? TQ_MOST_PARTS / 2 : TQ_PARTS;
-        for (plan->round_parts = TQ_MOST_PARTS; plan->round_parts >= fewest_parts; plan->round_parts /= 2) {
+        for (plan->round_parts = TQ_MOST_PARTS; plan->round_parts >= fewest_parts; plan->round_parts -= TQ_PARTS) {
             if (local_words(cache, plan) * 4 <= gpu->local_bytes) {
                 return true;
             }
@@ -51,6 +53,10 @@ static int count_chunks(const tq_cache *cache, const tq_attention *attention, co
     return attention->mask->source.slices * cache->layout.heads * plan->chunks;
 }
 
+static int chunks_per_launch(const tq_gpu *gpu, const tq_gpu_attention *plan) {
+    return TQ_MAX(TILES_PER_UNIT * gpu->compute_units / plan->mask_tiles, 1);
+}
+
 // The partial results of so many splits fit in the scratch.
 static int scratch_room(const tq_gpu_arguments *given) {
     return TQ_GPU_SCRATCH_BYTES /
@@ -63,17 +69,20 @@ static int split_length(int count, int chunks, int groups) {
     return TQ_MAX(TQ_CEIL_DIV(count, splits), 1);
 }
 
-// A short context is spread thinly, since a round's time is mostly waiting. A long one goes in whole rounds, and in
-// enough groups that the last to finish leave little of the GPU idle.
-static void plan_splits(const tq_gpu *gpu, int chunks, int slots, tq_gpu_attention *plan) {
-    const int round_tiles = plan->round_parts / TQ_PARTS;
-    plan->split_slots = TQ_PART * split_length(TQ_CEIL_DIV(slots, TQ_PART), chunks, FEW_GROUPS * gpu->compute_units);
+static tq_kernel kernel_for(const tq_gpu_attention *plan) {
+    return plan->chunk_rows == FEWEST_ROWS ? TQ_KERNEL_attend4 : TQ_KERNEL_attend8;
+}
+
+// As many groups as the GPU holds at once, so that all start together and none waits for a second wave. A short context
+// is spread as thinly as it can be, since its time is mostly waiting.
+static void plan_splits(tq_gpu *gpu, const tq_gpu_cache *cache, int chunks, int slots, tq_gpu_attention *plan) {
+    const int groups = gpu->compute_units * tq_gpu_resident_groups(gpu, kernel_for(plan), local_words(cache, plan));
+    const bool is_short = (int64_t)chunks * (TQ_CEIL_DIV(slots, TQ_PART) + plan->mask_tiles) <= groups;
+    plan->split_slots =
+        TQ_PART * split_length(TQ_CEIL_DIV(slots, TQ_PART), chunks, is_short ? groups : groups / WINDOW_SHARE);
     plan->window_splits = TQ_CEIL_DIV(slots, plan->split_slots);
-    plan->split_tiles = split_length(plan->mask_tiles, chunks, FEW_GROUPS * gpu->compute_units);
-    if (plan->split_tiles > round_tiles) {
-        const int rounds = TQ_CEIL_DIV(plan->mask_tiles, round_tiles);
-        plan->split_tiles = round_tiles * split_length(rounds, chunks, MANY_GROUPS * gpu->compute_units);
-    }
+    plan->split_tiles =
+        split_length(plan->mask_tiles, chunks, TQ_MAX(groups - chunks * plan->window_splits, groups / 2));
     plan->splits = plan->window_splits + TQ_CEIL_DIV(plan->mask_tiles, plan->split_tiles);
 }
 
@@ -93,7 +102,7 @@ tq_gpu_attention tq_gpu_describe_queries(const tq_attention *attention) {
 
 bool tq_gpu_plan_attention(const tq_cache *cache, const tq_attention *attention, tq_gpu_launch *launch) {
     tq_gpu *gpu = cache->mirror->gpu;
-    const tq_gpu_mask *sent = tq_gpu_send_mask(gpu, attention->mask);
+    const tq_gpu_mask *sent = tq_gpu_send_mask(gpu, attention->mask, cache->layout.cells);
     if (!sent) {
         return false;
     }
@@ -107,9 +116,17 @@ bool tq_gpu_plan_attention(const tq_cache *cache, const tq_attention *attention,
     const int slots = tq_gpu_list_seen_slots(cache, sent, plan);
     const int rows = plan->tokens * (attention->heads / cache->layout.heads);
     fit_group(gpu, &launch->arguments.cache, rows, plan);
+    const tq_gpu_locals locals =
+        tq_gpu_locals_for(plan->chunk_rows, plan->round_parts, plan->shares, &launch->arguments.cache);
+    plan->group = attention->heads / cache->layout.heads;
+    plan->more_sums = locals.more_sums;
+    plan->queries = locals.queries;
+    plan->query_bands = locals.query_bands;
+    plan->bands = locals.bands;
     // NOLINTNEXTLINE(clang-analyzer-core.DivideZero): a cache that fits no group is refused when it is made
     plan->chunks = TQ_CEIL_DIV(rows, plan->chunk_rows);
-    plan_splits(gpu, count_chunks(cache, attention, plan), slots, plan);
+    plan_splits(gpu, &launch->arguments.cache,
+                TQ_MIN(count_chunks(cache, attention, plan), chunks_per_launch(gpu, plan)), slots, plan);
     return true;
 }
 
@@ -117,13 +134,13 @@ void tq_gpu_attend_bound(const tq_cache *cache, const tq_attention *attention, t
                          tq_questions *questions) {
     tq_gpu *gpu = cache->mirror->gpu;
     tq_gpu_attention *plan = &launch->arguments.attention;
-    const tq_kernel kernel = plan->chunk_rows == FEWEST_ROWS ? TQ_KERNEL_attend4 : TQ_KERNEL_attend8;
     const int chunks = count_chunks(cache, attention, plan);
-    const int most = scratch_room(&launch->arguments) / plan->splits;
+    const int most = TQ_MIN(scratch_room(&launch->arguments) / plan->splits, chunks_per_launch(gpu, plan));
     const int finish_words = plan->shares * (cache->layout.values.size + 1) + 2 * plan->splits;
     for (; plan->first_chunk < chunks; plan->first_chunk += most) {
         const size_t count = (size_t)TQ_MIN(chunks - plan->first_chunk, most);
-        tq_gpu_run(gpu, launch, kernel, count * (size_t)plan->splits, local_words(&launch->arguments.cache, plan));
+        tq_gpu_run(gpu, launch, kernel_for(plan), count * (size_t)plan->splits,
+                   local_words(&launch->arguments.cache, plan));
         tq_gpu_launch finish = *launch;
         const size_t energy_groups = (size_t)questions->energies.count * (size_t)cache->layout.heads;
         finish.arguments.list = questions->energies.list;
@@ -158,6 +175,7 @@ void tq_gpu_attend_staged(const tq_cache *cache, const tq_attention *attention, 
         if (host) {
             tq_gpu_attend_on_host(cache, attention, &launch, host);
         } else {
+            tq_gpu_send_mask_rows(gpu, attention->mask);
             tq_gpu_attend_bound(cache, attention, &launch, &(tq_questions){});
         }
         tq_gpu_unstage(gpu, attention->output, output_bytes);

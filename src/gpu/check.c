@@ -1,5 +1,7 @@
 // The check at start-up: a short life of a cache that needs every kernel, and a product with TQ weights.
+#include "cache/mask.h"
 #include "cache/rows.h"
+#include "gpu/masks.h"
 #include "gpu/open.h"
 #include "gpu/prefill.h"
 #include "gpu/weights.h"
@@ -132,16 +134,21 @@ static tq_status shift(trial *work, tq_cache *cache) {
     return status;
 }
 
-static tq_status save_and_restore(trial *work, tq_cache *cache) {
+static tq_status export_rows(trial *work, tq_cache *cache) {
     tq_status status = TQ_OK;
     for (tq_side side = TQ_KEYS; status == TQ_OK && side <= TQ_VALUES; side++) {
         status = tq_cache_export(cache, side, 0, CELLS, work->exported[side]);
         cache->engine->widen(work->exported[side], work->decoded[side], CELLS * row_length(work));
     }
+    return status;
+}
+
+static tq_status save_and_restore(trial *work, tq_cache *cache) {
+    tq_status status = export_rows(work, cache);
     for (tq_side side = TQ_KEYS; status == TQ_OK && side <= TQ_VALUES; side++) {
         status = tq_cache_import(cache, side, 0, CELLS, work->exported[side]);
     }
-    return status;
+    return status == TQ_OK ? export_rows(work, cache) : status;
 }
 
 // Attention in floats, over the rows as they were exported.
@@ -226,34 +233,57 @@ static void check_cache(tq_gpu *gpu, trial *work, tq_type keys, tq_type values) 
 }
 
 static void check_weights(tq_gpu *gpu, trial *work, tq_weight_type type) {
+    enum { COLUMNS = BLOCKS * TQ_BLOCK, VECTORS = 32, PRODUCTS = VECTORS * TQ_GROUP };
     const tq_matrix_shape shape = {type, TQ_GROUP, BLOCKS};
-    const float *input = work->queries;
+    const float *inputs = work->rows[TQ_VALUES];
+    float *row = work->decoded[TQ_KEYS];
     uint8_t blocks[TQ_GROUP * BLOCKS * TQ_CARRIER_BLOCK_BYTES];
     uint8_t tensor[sizeof blocks];
-    float expected[TQ_GROUP + BLOCKS * TQ_BLOCK];
-    float found[TQ_GROUP + BLOCKS * TQ_BLOCK] = {};
-    gpu->engine.encode_weights(type, work->rows[0], TQ_GROUP, (size_t)BLOCKS * TQ_BLOCK, nullptr, blocks);
+    gpu->engine.encode_weights(type, work->rows[TQ_KEYS], TQ_GROUP, COLUMNS, nullptr, blocks);
     tq_group_pack((tq_group){type, blocks, TQ_GROUP, BLOCKS}, tensor + tq_group_offset(shape, 0, 0));
-    for (size_t row = 0; row < TQ_GROUP; row++) {
-        tq_blocks_decode(type, blocks + row * BLOCKS * tq_block_bytes(type), BLOCKS, expected + TQ_GROUP);
-        expected[row] = gpu->engine.dot(expected + TQ_GROUP, input, BLOCKS * TQ_BLOCK);
+    for (size_t i = 0; i < TQ_GROUP; i++) {
+        tq_blocks_decode(type, blocks + i * BLOCKS * tq_block_bytes(type), BLOCKS, row);
+        for (size_t vector = 0; vector < VECTORS; vector++) {
+            work->expected[vector * TQ_GROUP + i] = gpu->engine.dot(row, inputs + vector * COLUMNS, COLUMNS);
+        }
     }
     const int32_t last_row = TQ_GROUP - 1;
     const tq_gpu_vectors one = {.counts = {1, 1, 1}};
-    tq_weights_job product = {{.outputs = one, .blocks = BLOCKS, .rows = TQ_GROUP, .slices = {1, 1}}, .outputs = found};
+    tq_weights_job product = {{.outputs = one, .blocks = BLOCKS, .rows = TQ_GROUP, .slices = {1, 1}},
+                              .outputs = work->output};
     tq_weights_job look_up = product;
     product.shape.inputs = look_up.shape.choices = one;
-    product.inputs = input;
+    product.inputs = inputs;
     look_up.choices = &last_row;
-    look_up.outputs = found + TQ_GROUP;
+    tq_weights_job batch = product;
+    batch.shape.inputs = (tq_gpu_vectors){{COLUMNS * sizeof(float)}, .counts = {VECTORS, 1, 1}};
+    batch.shape.outputs = (tq_gpu_vectors){{TQ_GROUP * sizeof(float)}, .counts = {VECTORS, 1, 1}};
     tq_gpu_weights weights;
     if (tq_gpu_weights_load(gpu, shape, 1, tensor, &weights) != TQ_OK ||
         tq_gpu_weights_run(&weights, &product, (tq_handover){}) != TQ_OK ||
+        !agree(work->output, work->expected, TQ_GROUP, KERNEL_ERROR) ||
         tq_gpu_weights_run(&weights, &look_up, (tq_handover){}) != TQ_OK ||
-        !agree(found, expected, sizeof found / sizeof *found, KERNEL_ERROR)) {
+        !agree(work->output, row, COLUMNS, KERNEL_ERROR) || tq_gpu_multiply_widened(&weights, batch) != TQ_OK ||
+        !agree(work->output, work->expected, PRODUCTS, KERNEL_ERROR)) {
         tq_gpu_fail(gpu, "%s failed its check with %s weights", gpu->description, tq_weight_formats[type].name);
     }
     tq_gpu_weights_release(&weights);
+}
+
+static void check_mask(tq_gpu *gpu) {
+    const tq_half values[] = {0, TQ_HALF_MINUS_INFINITY, 0};
+    const tq_mask_source source = {.slices = 1, .tokens = 1, .columns = 3};
+    uint64_t bits[2] = {};
+    tq_gpu_launch launch = {};
+    tq_gpu_enter(gpu);
+    if (tq_gpu_stage(gpu, &launch, 0, values, sizeof values)) {
+        tq_gpu_read_mask(gpu, &source, (tq_gpu_place){gpu->staged[0].memory, 0}, bits, (tq_handover){});
+        tq_gpu_wait(gpu);
+    }
+    tq_gpu_leave(gpu);
+    if (bits[0] != 0b101) {
+        tq_gpu_fail(gpu, "%s failed its check with a mask", gpu->description);
+    }
 }
 
 void tq_gpu_check(tq_gpu *gpu) {
@@ -267,6 +297,7 @@ void tq_gpu_check(tq_gpu *gpu) {
         work->size = gpu->is_processor ? LARGEST_HEAD / 4 : LARGEST_HEAD;
         check_cache(gpu, work, TQ_TURBO4, TQ_TURBO3_5);
         check_cache(gpu, work, TQ_F16, TQ_Q8_0);
+        check_mask(gpu);
         check_weights(gpu, work, TQ3_1S);
         check_weights(gpu, work, TQ4_1S);
     }

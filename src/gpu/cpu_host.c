@@ -1,7 +1,8 @@
-// The CPU as the host of prefill.h, so that unpacking can be checked without llama.cpp.
+// The CPU as the host of prefill.h and weights.h, so that unpacking can be checked without llama.cpp.
 #include "cache/mask.h"
 #include "gpu/mirror.h"
 #include "gpu/prefill.h"
+#include "gpu/weights.h"
 
 #include <stdlib.h>
 
@@ -75,4 +76,42 @@ void tq_gpu_attend_unpacked(const tq_cache *cache, const tq_attention *attention
     }
     tq_gpu_release(gpu, &gpu->unpacked);
     tq_gpu_leave(gpu);
+}
+
+typedef struct {
+    tq_gpu *gpu;
+    const tq_weights_job *job;
+} cpu_multiplier;
+
+static void multiply(void *context, const tq_widened *work) {
+    const cpu_multiplier *self = context;
+    const size_t columns = (size_t)self->job->shape.blocks * TQ_BLOCK;
+    const size_t rows = (size_t)work->rows;
+    const float *inputs = (const float *)self->job->inputs + (size_t)work->first_vector * columns;
+    tq_half *weights = calloc(rows * columns, sizeof *weights);
+    float *output = calloc(rows * (size_t)work->vectors + columns, sizeof *output);
+    if (weights && output) {
+        float *row = output + rows * (size_t)work->vectors;
+        tq_gpu_download(self->gpu, weights, work->weights, rows * columns * sizeof *weights);
+        tq_gpu_wait(self->gpu);
+        for (size_t i = 0; i < rows; i++) {
+            self->gpu->engine.widen(weights + i * columns, row, (int)columns);
+            for (size_t vector = 0; vector < (size_t)work->vectors; vector++) {
+                output[vector * rows + i] = self->gpu->engine.dot(row, inputs + vector * columns, (int)columns);
+            }
+        }
+        tq_gpu_upload(self->gpu, work->output, output, rows * (size_t)work->vectors * sizeof *output);
+    }
+    free(weights);
+    free(output);
+}
+
+tq_status tq_gpu_multiply_widened(const tq_gpu_weights *weights, tq_weights_job job) {
+    tq_gpu *gpu = weights->gpu;
+    job.host = &(tq_product_host){multiply, &(cpu_multiplier){gpu, &job}};
+    tq_gpu_enter(gpu);
+    const tq_status status = tq_gpu_weights_run(weights, &job, (tq_handover){});
+    tq_gpu_release(gpu, &gpu->unpacked);
+    tq_gpu_leave(gpu);
+    return status;
 }

@@ -20,7 +20,8 @@ typedef struct {
     int device_before;
     char address[48];
     void *context;
-    void *stream;
+    void *own_stream;
+    void *stream; // in use
     char *code;
     void *kernels[TQ_KERNELS];
 } runtime;
@@ -63,7 +64,7 @@ static void load(tq_gpu *gpu) {
 
 static bool pick_device(tq_gpu *gpu, const char *place) {
     int count = 0;
-    if (!CALL(init, 0) || !CALL(count_devices, &count)) {
+    if (!CALL(init, 0) || !CALL(get_version, &gpu->driver_version) || !CALL(count_devices, &count)) {
         return false;
     }
     for (int i = 0; i < count; i++) {
@@ -154,7 +155,8 @@ static void open_device(tq_gpu *gpu, const char *place) {
     gpu->local_bytes = LOCAL_BYTES;
     enter(gpu);
     if (CALL(get_attribute, &gpu->compute_units, STATE->is_hip ? HIP_UNITS : CUDA_UNITS, STATE->device) &&
-        CALL(create_stream, &STATE->stream, STREAM_NON_BLOCKING)) {
+        CALL(create_stream, &STATE->own_stream, STREAM_NON_BLOCKING)) {
+        STATE->stream = STATE->own_stream;
         load_kernels(gpu);
     }
     leave(gpu);
@@ -220,9 +222,20 @@ static void record_event(tq_gpu *gpu, void *event) {
     CALL(record_event, event, STATE->stream);
 }
 
+static void use_stream(tq_gpu *gpu, void *stream) {
+    STATE->stream = stream ? stream : STATE->own_stream;
+}
+
+static int resident_groups(tq_gpu *gpu, tq_kernel kernel, size_t local_words) {
+    int groups = 0;
+    CALL(count_residents, &groups, STATE->kernels[kernel], gpu->group_size, local_words * 4);
+    return groups;
+}
+
 #define DRIVER(its_name)                                                                                               \
-    {its_name, open_device, enter, leave, allocate, release,         allocate_pinned, release_pinned,                  \
-     upload,   download,    copy,  zero,  launch,   wait_for_stream, follow_event,    record_event}
+    {its_name,        open_device,     enter,           leave,        allocate,     release,                           \
+     allocate_pinned, release_pinned,  upload,          download,     copy,         zero,                              \
+     launch,          wait_for_stream, resident_groups, follow_event, record_event, use_stream}
 
 const tq_driver tq_driver_cuda = DRIVER("cuda");
 const tq_driver tq_driver_hip = DRIVER("hip");

@@ -8,6 +8,7 @@
 // Our name, CUDA's, HIP's, and the parameters.
 #define RUNTIME_CALLS(X)                                                                                               \
     X(init, cuInit, hipInit, unsigned)                                                                                 \
+    X(get_version, cuDriverGetVersion, hipDriverGetVersion, int *)                                                     \
     X(count_devices, cuDeviceGetCount, hipGetDeviceCount, int *)                                                       \
     X(get_device, cuDeviceGet, hipDeviceGet, int *, int)                                                               \
     X(get_name, cuDeviceGetName, hipDeviceGetName, char *, int, int)                                                   \
@@ -27,6 +28,8 @@
     X(fill, cuMemsetD8Async, hipMemsetD8Async, uintptr_t, unsigned char, size_t, void *)                               \
     X(load_module, cuModuleLoadData, hipModuleLoadData, void **, const void *)                                         \
     X(get_function, cuModuleGetFunction, hipModuleGetFunction, void **, void *, const char *)                          \
+    X(count_residents, cuOccupancyMaxActiveBlocksPerMultiprocessor,                                                    \
+      hipModuleOccupancyMaxActiveBlocksPerMultiprocessor, int *, void *, int, size_t)                                  \
     X(launch, cuLaunchKernel, hipModuleLaunchKernel, void *, unsigned, unsigned, unsigned, unsigned, unsigned,         \
       unsigned, unsigned, void *, void **, void **)
 

@@ -1,15 +1,22 @@
 #include "gpu/direct.h"
 
 #include "cache/attend.h"
+#include "cache/mask.h"
 #include "cache/rows.h"
 #include "cache/seal.h"
 #include "cache/window.h"
+#include "gpu/masks.h"
 #include "gpu/mirror.h"
 
 void tq_handover_begin(tq_gpu *gpu, tq_handover handover) {
-    if (handover.ready && !gpu->failed) {
-        gpu->driver->follow_event(gpu, handover.ready);
+    if (!handover.ready || gpu->failed) {
+        return;
     }
+    if (handover.stream) {
+        gpu->driver->record_event(gpu, handover.ready);
+        gpu->driver->use_stream(gpu, handover.stream);
+    }
+    gpu->driver->follow_event(gpu, handover.ready);
 }
 
 void tq_handover_end(tq_gpu *gpu, tq_handover handover) {
@@ -18,6 +25,12 @@ void tq_handover_end(tq_gpu *gpu, tq_handover handover) {
     }
     if (gpu->failed) {
         tq_gpu_wait(gpu); // no event keeps the host from freeing what our queued work uses
+    }
+    if (handover.stream) {
+        gpu->driver->use_stream(gpu, nullptr);
+    }
+    if (handover.stream && !gpu->failed) {
+        gpu->driver->follow_event(gpu, handover.done);
     }
 }
 
@@ -51,15 +64,21 @@ static void list_slots(const tq_cache *cache, const tq_direct_step *step, tq_gpu
     }
 }
 
-static void write_rows(const tq_cache *cache, const tq_direct_step *step, tq_gpu_launch launch) {
+// Attention can write a token's rows if only one group reads them.
+static bool attention_writes(const tq_cache *cache, const tq_direct_step *step, const tq_gpu_attention *plan) {
     tq_gpu *gpu = cache->mirror->gpu;
-    const tq_layout *layout = &cache->layout;
-    tq_gpu_bind(&launch, TQ_KEYS, step->rows[TQ_KEYS].place);
-    tq_gpu_bind(&launch, TQ_VALUES, step->rows[TQ_VALUES].place);
-    launch.arguments.key_rows = describe_rows(cache, step, TQ_KEYS);
-    launch.arguments.value_rows = describe_rows(cache, step, TQ_VALUES);
-    tq_gpu_run(gpu, &launch, TQ_KERNEL_write, 2 * (size_t)step->count * (size_t)layout->heads,
-               (size_t)TQ_MAX(layout->keys.size, layout->values.size));
+    if (plan->tokens != 1 || plan->chunks != 1 || step->count != step->attention->mask->source.slices) {
+        return false;
+    }
+    const int32_t (*edges)[2] = tq_gpu_list_at(gpu, plan->window_edges);
+    const tq_gpu_seen_slot *seen = tq_gpu_list_at(gpu, plan->seen_slots);
+    for (int slice = 0; slice < step->count; slice++) {
+        if (edges[slice][0] == edges[slice][1] || seen[edges[slice][1] - 1].cell != step->cells[slice] ||
+            !tq_gpu_has_one_viewer(gpu, step->attention->mask, step->cells[slice])) {
+            return false;
+        }
+    }
+    return true;
 }
 
 // The host waits between the two events, so every copy goes before the first or after the second.
@@ -68,8 +87,21 @@ static void launch_step(const tq_cache *cache, const tq_direct_step *step, tq_ha
     tq_gpu *gpu = cache->mirror->gpu;
     const tq_attention *attention = step->attention;
     const bool on_host = attention && step->host && tq_gpu_leaves_to_host(cache, attention, step->host);
+    const tq_gpu_launch without_host = *launch; // the host may free its memory once we are done with it
+    tq_gpu_bind(launch, TQ_ROW_INPUT + TQ_KEYS, step->rows[TQ_KEYS].place);
+    tq_gpu_bind(launch, TQ_ROW_INPUT + TQ_VALUES, step->rows[TQ_VALUES].place);
+    launch->arguments.key_rows = describe_rows(cache, step, TQ_KEYS);
+    launch->arguments.value_rows = describe_rows(cache, step, TQ_VALUES);
+    launch->arguments.attention.writes =
+        attention && !on_host && attention_writes(cache, step, &launch->arguments.attention);
+    if (attention && !on_host) {
+        tq_gpu_send_mask_rows(gpu, attention->mask);
+    }
     tq_handover_begin(gpu, handover);
-    write_rows(cache, step, *launch);
+    if (!launch->arguments.attention.writes) {
+        tq_gpu_run(gpu, launch, TQ_KERNEL_write, (size_t)step->count * (size_t)cache->layout.heads,
+                   (size_t)cache->layout.keys.size + (size_t)cache->layout.values.size);
+    }
     if (attention) {
         tq_gpu_bind(launch, 0, step->queries);
         tq_gpu_bind(launch, 2, step->sinks);
@@ -82,7 +114,7 @@ static void launch_step(const tq_cache *cache, const tq_direct_step *step, tq_ha
         tq_gpu_ask_about_queries(cache, &questions, *launch);
     }
     tq_handover_end(gpu, handover);
-    tq_gpu_ask_about_rows(cache, &questions, *launch);
+    tq_gpu_ask_about_rows(cache, &questions, without_host);
 }
 
 // Returns false if there is no memory.

@@ -1,14 +1,16 @@
 // The direct route: a step on rows and queries that are already on the GPU. Nothing here waits for the GPU. What policy
-// needs is sent back meanwhile, and the cache is sealed at the start of its next step.
+// needs to know is sent back meanwhile, and the cache is sealed at the start of its next step.
 #pragma once
 
 #include "gpu/prefill.h"
 
-// Events of the GPU's runtime, or nullptr. Our work starts after `ready`, and `done` follows our last use of the
-// places.
+// How our work is ordered with a host's. With no events, it is not. With events alone, the host records `ready` before
+// the call, and follows `done` after it. With a stream too, our kernels run on that stream, which spares the GPU two
+// changes of stream, and the events are ours to use.
 typedef struct {
     void *ready;
     void *done;
+    void *stream;
 } tq_handover;
 
 typedef struct {

@@ -71,6 +71,13 @@ bool tq_gpu_fit(tq_gpu *gpu, tq_gpu_array *array, size_t bytes) {
     return bytes <= array->bytes;
 }
 
+bool tq_gpu_fit_exactly(tq_gpu *gpu, tq_gpu_array *array, size_t bytes) {
+    if (bytes > array->bytes) {
+        tq_gpu_release(gpu, array);
+    }
+    return tq_gpu_fit(gpu, array, bytes);
+}
+
 bool tq_gpu_fit_pinned(tq_gpu *gpu, tq_pinned_array *array, size_t bytes) {
     if (bytes > array->bytes && !gpu->failed) {
         const size_t wanted = TQ_MAX(array->data ? bytes + bytes / 4 : bytes, (size_t)LEAST_PINNED_BYTES);
@@ -176,11 +183,22 @@ void tq_gpu_run(tq_gpu *gpu, tq_gpu_launch *launch, tq_kernel kernel, size_t gro
     for (int i = 0; i < TQ_BUFFERS; i++) {
         launch->buffers[i] = launch->buffers[i] ? launch->buffers[i] : gpu->common;
     }
-    tq_gpu_launch empty;
-    if (gpu->empty_kernels) {
-        empty = *launch;
-        empty.kernel = TQ_KERNEL_look_up;
-        empty.arguments.count = 0;
+    gpu->driver->launch(gpu, launch);
+}
+
+void tq_gpu_run_by_threads(tq_gpu *gpu, tq_gpu_launch *launch, tq_kernel kernel, size_t threads) {
+    launch->arguments.count = (int32_t)threads;
+    tq_gpu_run(gpu, launch, kernel, TQ_CEIL_DIV(threads, (size_t)gpu->group_size), 0);
+}
+
+int tq_gpu_resident_groups(tq_gpu *gpu, tq_kernel kernel, size_t local_words) {
+    enum { USUAL_GROUPS = 4 };
+    if (!gpu->driver->resident_groups) {
+        return USUAL_GROUPS;
     }
-    gpu->driver->launch(gpu, gpu->empty_kernels ? &empty : launch);
+    if (gpu->residents[kernel].local_words != local_words) {
+        gpu->residents[kernel].local_words = local_words;
+        gpu->residents[kernel].groups = gpu->driver->resident_groups(gpu, kernel, local_words);
+    }
+    return TQ_MAX(gpu->residents[kernel].groups, 1);
 }

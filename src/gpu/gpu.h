@@ -63,9 +63,13 @@ typedef struct {
     void (*zero)(tq_gpu *gpu, tq_gpu_place to, size_t bytes);
     void (*launch)(tq_gpu *gpu, const tq_gpu_launch *launch);
     void (*wait)(tq_gpu *gpu);
+    // The groups of a kernel that a compute unit holds at once; nullptr for a driver that does not tell.
+    int (*resident_groups)(tq_gpu *gpu, tq_kernel kernel, size_t local_words);
     // On events of the same runtime; nullptr for a driver that shares none with a host.
     void (*follow_event)(tq_gpu *gpu, void *event);
     void (*record_event)(tq_gpu *gpu, void *event);
+    // Queues later work on a stream of the same runtime, or with nullptr on our own again. It orders nothing.
+    void (*use_stream)(tq_gpu *gpu, void *stream);
 } tq_driver;
 
 extern const tq_driver tq_driver_cuda, tq_driver_hip, tq_driver_opencl;
@@ -85,6 +89,7 @@ typedef struct {
     size_t joined;       // offsets in the array
     size_t bits;
     size_t biases;
+    bool has_rows; // those two have been sent
 } tq_gpu_mask;
 
 struct tq_gpu {
@@ -96,10 +101,15 @@ struct tq_gpu {
     char description[TQ_GPU_TEXT];
     char problem[TQ_GPU_TEXT];
     atomic_bool failed;
-    bool is_processor; // a CPU that stands in, as under PoCL
+    bool is_processor;  // a CPU that stands in, as under PoCL
+    int driver_version; // 0 under OpenCL
     int compute_units;
     int group_size;
     size_t local_bytes;
+    struct {
+        size_t local_words;
+        int groups;
+    } residents[TQ_KERNELS]; // what the driver last said
 
     pthread_mutex_t lock;
     int depth; // of nested entries
@@ -108,9 +118,10 @@ struct tq_gpu {
     size_t outbox_end;
     tq_gpu_array staged[TQ_INPUTS + 1]; // for inputs and an output that callers have in ordinary memory
     tq_gpu_array answers;               // on their way to policy
-    tq_gpu_array unpacked;              // heads as f16, for the host's attention
+    tq_gpu_array unpacked;              // heads or TQ weights as f16, for the host's kernels
     tq_gpu_mask masks[TQ_GPU_MASKS];
     int masks_sent;
+    uint64_t masks_read;
     tq_gpu_list lists; // for the next launches
     size_t lists_end;
     bool lists_lack_memory;
@@ -118,7 +129,6 @@ struct tq_gpu {
     _Atomic uint64_t waits;
     size_t bytes_held;
     size_t most_bytes_held;
-    bool empty_kernels; // for timing all but the kernels' own work
 };
 
 static inline tq_gpu *tq_gpu_of(const tq_engine *engine) {
@@ -134,8 +144,9 @@ void tq_gpu_leave(tq_gpu *gpu);
 
 void tq_gpu_wait(tq_gpu *gpu);
 
-// Both drop the old contents, and return false if there is no memory. Releasing waits for the queue.
+// These drop the old contents, and return false if there is no memory. Releasing waits for the queue.
 bool tq_gpu_fit(tq_gpu *gpu, tq_gpu_array *array, size_t bytes);
+bool tq_gpu_fit_exactly(tq_gpu *gpu, tq_gpu_array *array, size_t bytes); // takes no room to grow
 bool tq_gpu_fit_pinned(tq_gpu *gpu, tq_pinned_array *array, size_t bytes);
 void tq_gpu_release(tq_gpu *gpu, tq_gpu_array *array);
 void tq_gpu_release_pinned(tq_gpu *gpu, tq_pinned_array *array);
@@ -152,7 +163,8 @@ void tq_gpu_zero(tq_gpu *gpu, tq_gpu_place to, size_t bytes);
 bool tq_gpu_fit_list(tq_gpu_list *list, size_t bytes);
 
 // Lists for some launches are gathered, and then sent in one copy. Adding one sets its offset, and returns room for it
-// that lasts until the next is added. If there is no memory, it returns nullptr and sending returns false.
+// that lasts until the next is added. If there is no memory, it returns nullptr and sending returns false. Lists can
+// still be read after they are sent.
 void *tq_gpu_add_list(tq_gpu *gpu, size_t bytes, uint32_t *offset);
 bool tq_gpu_send_lists(tq_gpu *gpu, tq_gpu_launch *launch);
 
@@ -171,3 +183,9 @@ bool tq_gpu_stage(tq_gpu *gpu, tq_gpu_launch *launch, int which, const void *dat
 void tq_gpu_unstage(tq_gpu *gpu, void *data, size_t bytes);
 
 void tq_gpu_run(tq_gpu *gpu, tq_gpu_launch *launch, tq_kernel kernel, size_t groups, size_t local_words);
+
+// For a kernel whose threads each take one item. It gets their count.
+void tq_gpu_run_by_threads(tq_gpu *gpu, tq_gpu_launch *launch, tq_kernel kernel, size_t threads);
+
+// How many groups of a kernel one compute unit holds at once.
+int tq_gpu_resident_groups(tq_gpu *gpu, tq_kernel kernel, size_t local_words);

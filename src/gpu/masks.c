@@ -7,6 +7,42 @@
 enum { NO_VIEWER = 0, MANY_VIEWERS = UINT16_MAX };
 static_assert(TQ_MAX_BATCH < MANY_VIEWERS, "a batch has no more slices than tokens");
 
+uint32_t tq_gpu_read_mask(tq_gpu *gpu, const tq_mask_source *source, tq_gpu_place values, uint64_t *bits,
+                          tq_handover handover) {
+    const size_t row_bytes = tq_column_words(source) * sizeof *bits;
+    const int most = (int)(TQ_GPU_SCRATCH_BYTES / row_bytes);
+    const int rows = source->slices * source->tokens;
+    tq_gpu_launch launch = {.arguments.mask = {source->token_stride, source->slice_stride, source->tokens,
+                                               source->columns, (int32_t)(row_bytes / sizeof(uint32_t)), 0}};
+    tq_gpu_bind(&launch, 0, values);
+    tq_gpu_enter(gpu);
+    // The mark spares the GPU from clearing the rows' last words. One that is there by chance only costs time.
+    launch.arguments.mask.mark = (uint32_t)tq_mix(++gpu->masks_read);
+    tq_handover_begin(gpu, handover);
+    for (int first = 0; first < rows; first += most) {
+        const size_t bytes = (size_t)TQ_MIN(rows - first, most) * row_bytes;
+        launch.arguments.number = first;
+        tq_gpu_run_by_threads(gpu, &launch, TQ_KERNEL_mask, bytes / sizeof(uint32_t));
+        tq_gpu_download(gpu, (uint8_t *)bits + (size_t)first * row_bytes, (tq_gpu_place){gpu->common, TQ_SCRATCH_START},
+                        bytes);
+    }
+    tq_handover_end(gpu, handover);
+    tq_gpu_leave(gpu);
+    return launch.arguments.mask.mark;
+}
+
+bool tq_gpu_await_mask(tq_gpu *gpu, const tq_mask_source *source, const uint64_t *bits, uint32_t mark) {
+    tq_gpu_enter(gpu);
+    tq_gpu_wait(gpu);
+    tq_gpu_leave(gpu);
+    for (size_t row = 1; row <= (size_t)source->slices * (size_t)source->tokens; row++) {
+        if (bits[row * tq_column_words(source) - 1] >> 32 == mark) {
+            return false;
+        }
+    }
+    return true;
+}
+
 // The mask's values by cell, for models that put a bias there.
 static void send_biases(tq_gpu *gpu, const tq_mask *mask, tq_gpu_place to, tq_half *row) {
     const size_t row_bytes = mask->token_words * 64 * sizeof *row;
@@ -49,7 +85,7 @@ static void find_viewers(const tq_mask *mask, const uint64_t *joined, uint16_t *
     }
 }
 
-const tq_gpu_mask *tq_gpu_send_mask(tq_gpu *gpu, const tq_mask *mask) {
+const tq_gpu_mask *tq_gpu_send_mask(tq_gpu *gpu, const tq_mask *mask, int cells) {
     tq_gpu_mask *sent = nullptr;
     for (tq_gpu_mask *known = gpu->masks; known < gpu->masks + TQ_GPU_MASKS; known++) {
         if (known->serial == mask->serial) {
@@ -67,6 +103,8 @@ const tq_gpu_mask *tq_gpu_send_mask(tq_gpu *gpu, const tq_mask *mask) {
     const size_t joined_bytes = slices * mask->token_words * sizeof *mask->bits;
     const size_t bit_bytes = joined_bytes * (size_t)mask->source.tokens;
     const size_t bias_bytes = mask->biased ? bit_bytes * 8 * sizeof(tq_half) : 0;
+    // A mask grows with its context, and growing the array would wait for the GPU.
+    const size_t full_bytes = span_bytes + tq_gpu_mask_bytes(cells, mask->source.tokens);
     sent->source = mask;
     sent->serial = 0;
     sent->joined = span_bytes;
@@ -74,7 +112,7 @@ const tq_gpu_mask *tq_gpu_send_mask(tq_gpu *gpu, const tq_mask *mask) {
     sent->biases = mask->biased ? sent->bits + bit_bytes : 0;
     if (!tq_gpu_fit_list(&sent->head, span_bytes + joined_bytes + mask->token_words * 64 * sizeof(tq_half)) ||
         !tq_gpu_fit_list(&sent->viewers, slices > 1 ? (size_t)(1 + mask->end_cell) * sizeof(uint16_t) : 0) ||
-        !tq_gpu_fit(gpu, &sent->array, sent->bits + bit_bytes + bias_bytes)) {
+        !tq_gpu_fit(gpu, &sent->array, TQ_MAX(sent->bits + bit_bytes + bias_bytes, full_bytes))) {
         return nullptr;
     }
     int32_t *spans = sent->head.data;
@@ -88,15 +126,35 @@ const tq_gpu_mask *tq_gpu_send_mask(tq_gpu *gpu, const tq_mask *mask) {
         find_viewers(mask, joined, sent->viewers.data);
     }
     tq_gpu_upload(gpu, (tq_gpu_place){sent->array.memory, 0}, spans, span_bytes + joined_bytes);
-    if (mask->source.tokens > 1) {
-        tq_gpu_upload(gpu, (tq_gpu_place){sent->array.memory, sent->bits}, mask->bits, bit_bytes);
-    }
-    if (mask->biased) {
-        send_biases(gpu, mask, (tq_gpu_place){sent->array.memory, sent->biases},
-                    (tq_half *)(joined + slices * mask->token_words));
-    }
+    sent->has_rows = false;
     sent->serial = mask->serial;
     return sent;
+}
+
+static tq_gpu_mask *sent_copy_of(tq_gpu *gpu, const tq_mask *mask) {
+    tq_gpu_mask *sent = gpu->masks;
+    while (sent->serial != mask->serial) {
+        sent++;
+    }
+    return sent;
+}
+
+void tq_gpu_send_mask_rows(tq_gpu *gpu, const tq_mask *mask) {
+    tq_gpu_mask *sent = sent_copy_of(gpu, mask);
+    const size_t joined_bytes = (size_t)mask->source.slices * mask->token_words * sizeof *mask->bits;
+    if (!sent->has_rows && mask->source.tokens > 1) {
+        tq_gpu_upload(gpu, (tq_gpu_place){sent->array.memory, sent->bits}, mask->bits,
+                      joined_bytes * (size_t)mask->source.tokens);
+    }
+    if (!sent->has_rows && mask->biased) {
+        tq_half *row = (tq_half *)((uint8_t *)sent->head.data + sent->joined + joined_bytes);
+        send_biases(gpu, mask, (tq_gpu_place){sent->array.memory, sent->biases}, row);
+    }
+    sent->has_rows = true;
+}
+
+bool tq_gpu_has_one_viewer(tq_gpu *gpu, const tq_mask *mask, int cell) {
+    return mask->source.slices == 1 || ((const uint16_t *)sent_copy_of(gpu, mask)->viewers.data)[cell] != MANY_VIEWERS;
 }
 
 static bool slice_sees(const tq_gpu_mask *sent, int slice, int cell) {

@@ -185,6 +185,10 @@ static tq_gpu_cache describe(const tq_cache *cache) {
         .slot_bytes = (uint32_t)layout->slot_bytes,
         .frame_bytes = (uint32_t)layout->frame_bytes,
         .basis_bytes = (uint32_t)layout->basis_bytes,
+        .frame_head_bytes = (uint32_t)(layout->frame_bytes / (size_t)layout->heads),
+        .basis_head_bytes = (uint32_t)(layout->basis_bytes / (size_t)layout->heads),
+        .narrow_width = layout->values.planes / tq_bands(&layout->values),
+        .wide_bands = layout->values.planes % tq_bands(&layout->values),
         .wide_unit = layout->values.format == TQ_PLANES ? tq_value_unit(&layout->values, 0) : 1,
     };
 }

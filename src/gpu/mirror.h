@@ -56,10 +56,14 @@ extern const struct tq_mirror_calls tq_gpu_mirror_calls;
 // What a cache takes on a GPU, whose window also holds a whole batch until the next step.
 size_t tq_mirror_bytes(const tq_layout *layout, int batch);
 
-// What all the caches of a GPU share: the scratch, and a bit for each entry of a batch's mask.
+// A bit for each entry of a batch's mask, and for each cell that any of its tokens sees.
+static inline size_t tq_gpu_mask_bytes(int cells, int tokens) {
+    return TQ_CEIL_DIV((size_t)cells, TQ_TILE) * (TQ_TILE / 8) * (size_t)(tokens + 1);
+}
+
+// What all the caches of a GPU share.
 static inline size_t tq_gpu_scratch_bytes(int cells, int batch) {
-    return TQ_SCRATCH_START + TQ_GPU_SCRATCH_BYTES + TQ_LIST_BYTES + TQ_ANSWER_BYTES +
-           (size_t)cells * (size_t)(batch + 1) / 8;
+    return TQ_SCRATCH_START + TQ_GPU_SCRATCH_BYTES + TQ_LIST_BYTES + TQ_ANSWER_BYTES + tq_gpu_mask_bytes(cells, batch);
 }
 
 // Enters the GPU, sends what has changed, and fills in the cache's part of a launch. Returns false if the cache has
@@ -84,7 +88,7 @@ void tq_gpu_update_rows(const tq_cache *cache, tq_gpu_launch launch);
 
 // ---- observe.c ----
 
-// Room for the answers about one run, which policy cannot do without. Returns false if there is no memory.
+// Room for the answers of a usual batch. Returns false if there is no memory.
 bool tq_gpu_reserve_answers(const tq_cache *cache);
 
 // A step's questions, as lists.

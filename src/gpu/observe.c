@@ -25,8 +25,9 @@ static bool fit_answers(const tq_cache *cache, size_t bytes) {
 }
 
 bool tq_gpu_reserve_answers(const tq_cache *cache) {
-    return fit_answers(cache, run_floats(cache) * sizeof(float)) &&
-           tq_gpu_fit_list(&cache->mirror->answers.runs, sizeof(tq_run));
+    const size_t runs = 2 + TQ_USUAL_BATCH / (size_t)cache->layout.frame_length;
+    const size_t floats = (size_t)TQ_RATING_HEADS * (TQ_USUAL_BATCH + TQ_TILE) + runs * run_floats(cache);
+    return fit_answers(cache, floats * sizeof(float)) && tq_gpu_fit_list(&cache->mirror->answers.runs, sizeof(tq_run));
 }
 
 void tq_gpu_start_energies(const tq_cache *cache, int entry, int parent) {

@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <strings.h>
 
-enum { OUTBOX_BYTES = 32 << 20, USUAL_GROUP = 128 };
+enum { OUTBOX_BYTES = 32 << 20 };
 
 static_assert(sizeof(tq_gpu_constants) <= TQ_SCRATCH_START, "the constants end before the scratch");
 
@@ -87,7 +87,7 @@ static tq_gpu *start(const tq_driver *driver, const char *name, const char *plac
     gpu->engine.name = driver->name;
     gpu->engine.mirror = &tq_gpu_mirror_calls;
     gpu->driver = driver;
-    gpu->group_size = USUAL_GROUP;
+    gpu->group_size = TQ_USUAL_GROUP;
     snprintf(gpu->name, sizeof gpu->name, "%s", name);
     pthread_mutexattr_t kind;
     pthread_mutexattr_init(&kind);

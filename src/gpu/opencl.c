@@ -54,7 +54,7 @@ static void find_address(const opencl *cl, cl_device device, char *address, size
 }
 
 // GPUs are numbered before processors.
-static uint32_t list_devices(const opencl *cl, cl_device devices[MOST_DEVICES], uint32_t *gpus) {
+static uint32_t list_devices(const opencl *cl, cl_device devices[MOST_DEVICES]) {
     cl_platform platforms[MOST_PLATFORMS];
     uint32_t platform_count = 0;
     uint32_t count = 0;
@@ -62,7 +62,6 @@ static uint32_t list_devices(const opencl *cl, cl_device devices[MOST_DEVICES], 
         return 0;
     }
     for (int pass = 0; pass < 2; pass++) {
-        *gpus = count;
         for (uint32_t i = 0, found = 0; i < TQ_MIN(platform_count, (uint32_t)MOST_PLATFORMS) && count < MOST_DEVICES;
              i++) {
             if (cl->clGetDeviceIDs(platforms[i], pass ? OPENCL_TYPE_CPU : OPENCL_TYPE_GPU, MOST_DEVICES - count,
@@ -77,15 +76,16 @@ static uint32_t list_devices(const opencl *cl, cl_device devices[MOST_DEVICES], 
 static bool pick_device(tq_gpu *gpu, const char *place) {
     opencl *cl = gpu->state;
     cl_device devices[MOST_DEVICES];
-    uint32_t gpus = 0;
-    const uint32_t count = list_devices(cl, devices, &gpus);
+    const uint32_t count = list_devices(cl, devices);
     for (uint32_t i = 0; i < count; i++) {
         char address[48];
         find_address(cl, devices[i], address, sizeof address);
         cl->clGetDeviceInfo(devices[i], OPENCL_NAME, sizeof gpu->description, gpu->description, nullptr);
         if (tq_gpu_place_names(place, (int)i, address, gpu->description)) {
             cl->device = devices[i];
-            gpu->is_processor = i >= gpus;
+            uint64_t type = 0;
+            cl->clGetDeviceInfo(devices[i], OPENCL_TYPE, sizeof type, &type, nullptr);
+            gpu->is_processor = type & OPENCL_TYPE_CPU; // a simulator is of every type
             return true;
         }
     }

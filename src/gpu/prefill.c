@@ -3,10 +3,7 @@
 #include "cache/mask.h"
 #include "gpu/mirror.h"
 
-enum {
-    FEWEST_ROWS = 64,       // queries of one cache head; our own kernel serves fewer sooner than they are unpacked
-    USUAL_BYTES = 32 << 20, // for several heads at once; one head of a long context takes more
-};
+enum { FEWEST_ROWS = 64 }; // queries of one cache head; our own kernel serves fewer sooner than they are unpacked
 
 static size_t head_bytes(const tq_layout *layout, int cells) {
     return (size_t)cells * (size_t)(layout->keys.size + layout->values.size) * sizeof(tq_half);
@@ -15,7 +12,7 @@ static size_t head_bytes(const tq_layout *layout, int cells) {
 // Under MLA the host would need the values twice, rotated and not.
 size_t tq_unpacked_bytes(const tq_layout *layout) {
     const size_t one = head_bytes(layout, layout->tiles * TQ_TILE);
-    return layout->shared ? 0 : TQ_MAX(one, TQ_MIN(one * (size_t)layout->heads, (size_t)USUAL_BYTES));
+    return layout->shared ? 0 : TQ_MAX(one, TQ_MIN(one * (size_t)layout->heads, (size_t)TQ_USUAL_UNPACKED_BYTES));
 }
 
 static int output_floats(const tq_cache *cache, const tq_attention *attention) {
@@ -57,10 +54,7 @@ bool tq_gpu_leaves_to_host(const tq_cache *cache, const tq_attention *attention,
     if (bytes == 0 || words * 4 > gpu->local_bytes || attention->alibi_bias > 0) {
         return false;
     }
-    if (bytes > gpu->unpacked.bytes) {
-        tq_gpu_release(gpu, &gpu->unpacked); // so that it takes no more than its stated size
-    }
-    if (!tq_gpu_fit(gpu, &gpu->unpacked, bytes)) {
+    if (!tq_gpu_fit_exactly(gpu, &gpu->unpacked, bytes)) {
         return false; // our own kernel is slower, and needs no memory
     }
     const int rows = attention->mask->source.tokens * (attention->heads / cache->layout.heads);

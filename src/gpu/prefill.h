@@ -19,6 +19,8 @@ typedef struct {
     void *context;
 } tq_attention_host;
 
+enum { TQ_USUAL_UNPACKED_BYTES = 32 << 20 }; // for several heads at once; one head of a long context takes more
+
 // The memory for unpacked heads, which all the caches of a GPU share. 0 if the layout is never unpacked.
 size_t tq_unpacked_bytes(const tq_layout *layout);
 

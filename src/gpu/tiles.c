@@ -154,10 +154,10 @@ void tq_gpu_store(const tq_cache *cache, const tq_transfer *transfer) {
     }
     tq_gpu_launch launch;
     if (begin_transfer(cache, transfer, &launch) &&
-        tq_mirror_require(
-            cache,
-            tq_gpu_stage(gpu, &launch, 0, transfer->rows, (size_t)transfer->count * row_bytes_of(cache, transfer)) &&
-                tq_gpu_stage(gpu, &launch, 1, transfer->scales, scale_bytes_of(cache, transfer)))) {
+        tq_mirror_require(cache,
+                          tq_gpu_stage(gpu, &launch, TQ_ROW_INPUT, transfer->rows,
+                                       (size_t)transfer->count * row_bytes_of(cache, transfer)) &&
+                              tq_gpu_stage(gpu, &launch, 1, transfer->scales, scale_bytes_of(cache, transfer)))) {
         pack(cache, &launch, &list);
     }
     tq_gpu_leave(gpu);

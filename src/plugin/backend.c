@@ -22,7 +22,7 @@ static int compute_inline(step_list *list, const host_graph *graph) {
             bool is_new = false;
             const int mask = find_mask(list, node, &is_new);
             if (is_new) {
-                add_mask(list, mask, node);
+                add_mask(list, mask, node, nullptr);
             }
             add_attention(list, node, mask, layer_of(node->src[ATTEND_K])->last_reader == i);
         } else if (kind == NODE_SHIFT) {
@@ -210,6 +210,9 @@ static bool start_inner(proxy_backend *self, const char *parameters) {
     self->transfers.backend = self->inner;
     for (int i = 0; i < 2 && self->way == ROUTE_DIRECT; i++) {
         self->way = (self->events[i] = ggml.backend_event_new(stock)) ? ROUTE_DIRECT : ROUTE_STAGED;
+    }
+    if (self->way == ROUTE_DIRECT) {
+        self->stream = find_stream(self->inner);
     }
     return self->inner || self->way == ROUTE_INLINE;
 }

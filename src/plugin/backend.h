@@ -2,7 +2,7 @@
 #pragma once
 
 #include "plugin/staging.h"
-#include "plugin/stock_attention.h"
+#include "plugin/stock_nodes.h"
 #include "plugin/twins.h"
 
 // The cells that a batch writes, read back once.
@@ -33,8 +33,9 @@ typedef struct {
     arena segment_nodes;
     arena cell_numbers;
     rebinding twins;
-    stock_attention pass;
+    stock_node pass;
     host_event *events[2]; // on the direct route: the stock work is done, and ours is
+    void *stream;          // the stock backend's, or nullptr if it was not found
 
     long counted_layers;
     traffic counted;
@@ -43,6 +44,11 @@ typedef struct {
 host_backend *backend_create(host_device *device, const char *parameters);
 void backend_set_threads(host_backend *backend, int threads);
 void backend_set_abort(host_backend *backend, host_abort_function *callback, void *data);
+
+// Records a lack of memory for the graph to report, and returns `has`.
+static inline bool has_memory(proxy_backend *self, bool has) {
+    return note_status(&self->list.context, has ? TQ_OK : TQ_ERROR_MEMORY);
+}
 
 // ---- segments.c ----
 
@@ -61,4 +67,17 @@ typedef struct {
 
 void hand_off_layer(proxy_backend *self, layer_work work);
 void hand_off_shift(proxy_backend *self, const host_tensor *last);
-void hand_off_weights(proxy_backend *self, host_tensor *node);
+void hand_off_weights(proxy_backend *self, const host_graph *graph, host_tensor *node);
+
+// ---- direct.c ----
+
+// The stream of a CUDA or ROCm backend that has done nothing yet, or nullptr.
+void *find_stream(host_backend *fresh);
+
+// Has the GPU make bits of the mask's values, with the reads that are asked for. Returns them once all have arrived, or
+// nullptr if the values themselves must be read.
+const uint64_t *read_mask_as_bits(proxy_backend *self, const host_tensor *attention, staging_area *area);
+
+// `writes` are copies of the work's, whose cells are in ordinary memory.
+void run_layer_directly(proxy_backend *self, layer_work work, const host_tensor *const writes[2], int mask);
+void run_weights_directly(proxy_backend *self, const host_graph *graph, host_tensor *node);

@@ -250,6 +250,7 @@ typedef struct {
     X(void *, init, host_context_params)                                                                               \
     X(void, free, void *)                                                                                              \
     X(host_tensor *, new_tensor_4d, void *, int, int64_t, int64_t, int64_t, int64_t)                                   \
+    X(host_tensor *, scale, void *, host_tensor *, float)                                                              \
     X(host_tensor *, view_3d, void *, host_tensor *, int64_t, int64_t, int64_t, size_t, size_t, size_t)                \
     X(host_tensor *, set_rows, void *, host_tensor *, host_tensor *, host_tensor *)                                    \
     X(host_tensor *, flash_attn_ext, void *, host_tensor *, host_tensor *, host_tensor *, host_tensor *, float, float, \

@@ -135,10 +135,10 @@ static void print_devices(void) {
         host_device_properties stock;
         ggml.backend_dev_get_props(proxies[i].inner, &stock);
         const engine_choice *engine = engine_of(&proxies[i]);
-        fprintf(stderr, PROBE_DEVICE_LINE "\t%s\t%d\t%zu\t%s\t%s\t%s\t%s\n", stock.name,
+        fprintf(stderr, PROBE_DEVICE_LINE "\t%s\t%d\t%zu\t%s\t%s\t%s\t%d\t%s\n", stock.name,
                 i > 0 && is_used_by_default(i - 1), stock.memory_free,
                 *engine->name ? tq_engine_resolve(engine->name) : "", route_name(engine->way), stock.description,
-                engine->problem);
+                engine->gpu ? engine->gpu->driver_version : 0, engine->problem);
     }
 }
 
@@ -153,7 +153,7 @@ static bool may_serve(abi_verdict verdict) {
         fprintf(stderr, PROBE_HOST_LINE "\t%s\t%s\t%d\n", ggml.version(), abi.name, verdict == ABI_NEWER);
     }
     if (is_set(SELF_TEST_VARIABLE)) {
-        const bool passed = self_test_passes(&registry);
+        const bool passed = self_test_passes(&registry, getenv(SELF_TEST_VARIABLE));
         fputs(passed ? SELF_TEST_LINE "\n" : "", stderr);
         return false;
     }

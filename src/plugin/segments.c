@@ -104,7 +104,7 @@ static int take_node(cutter *cuts, int index) {
     index = kind == NODE_SHIFT ? end_of_shift(cuts->parent, index) : index;
     if (goes_on(cuts)) {
         kind == NODE_SHIFT ? hand_off_shift(cuts->owner, cuts->parent->nodes[index])
-                           : hand_off_weights(cuts->owner, node);
+                           : hand_off_weights(cuts->owner, cuts->parent, node);
     }
     return index;
 }

@@ -16,7 +16,7 @@ void staging_area_free(staging_area *area) {
     *area = (staging_area){};
 }
 
-static bool fit(const staging *self, staging_area *area, size_t bytes) {
+bool staging_area_fit(const staging *self, staging_area *area, size_t bytes) {
     if (bytes > area->bytes) {
         host_buffer_type *pinned = ggml.backend_dev_host_buffer_type(ggml.backend_get_device(self->backend));
         staging_area_free(area);
@@ -80,7 +80,7 @@ bool finish_reads(staging *self) {
         const size_t bytes = TQ_CEIL_DIV(ggml.nbytes(&next->span), ALIGNMENT) * ALIGNMENT;
         next->offset = next->area == &self->passing ? passing_bytes : 0;
         passing_bytes += next->area == &self->passing ? bytes : 0;
-        if (!fit(self, next->area, next->offset + bytes)) {
+        if (!staging_area_fit(self, next->area, next->offset + bytes)) {
             return false;
         }
     }
@@ -101,7 +101,9 @@ bool finish_reads(staging *self) {
 }
 
 void *result_place(staging *self, const host_tensor *node) {
-    return is_readable(node) ? node->data : fit(self, &self->result, ggml.nbytes(node)) ? self->result.data : nullptr;
+    return is_readable(node)                                          ? node->data
+           : staging_area_fit(self, &self->result, ggml.nbytes(node)) ? self->result.data
+                                                                      : nullptr;
 }
 
 void send_result(staging *self, host_tensor *node) {

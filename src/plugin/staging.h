@@ -42,4 +42,6 @@ bool finish_reads(staging *self);
 void *result_place(staging *self, const host_tensor *node);
 void send_result(staging *self, host_tensor *node);
 
+// Drops what it held. Returns false if there is no memory.
+bool staging_area_fit(const staging *self, staging_area *area, size_t bytes);
 void staging_area_free(staging_area *area);

@@ -136,8 +136,10 @@ int find_mask(step_list *list, const host_tensor *node, bool *is_new) {
     return place;
 }
 
-void add_mask(step_list *list, int mask, const host_tensor *node) {
-    add_step(list, run_mask_begin, nullptr, node)->mask = list->masks[mask].mask;
+void add_mask(step_list *list, int mask, const host_tensor *node, const uint64_t *column_bits) {
+    step *begin = add_step(list, run_mask_begin, nullptr, node);
+    begin->mask = list->masks[mask].mask;
+    begin->column_bits = column_bits;
     add_step(list, run_mask_load, nullptr, node)->mask = list->masks[mask].mask;
 }
 

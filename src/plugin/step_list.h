@@ -56,7 +56,7 @@ int find_mask(step_list *list, const host_tensor *node, bool *is_new);
 // The nodes, and the memory of their sources, must last until the list has run.
 void add_node(step_list *list, host_tensor *node);
 void add_write(step_list *list, const host_tensor *node);
-void add_mask(step_list *list, int mask, const host_tensor *node);
+void add_mask(step_list *list, int mask, const host_tensor *node, const uint64_t *column_bits);
 void add_attention(step_list *list, const host_tensor *node, int mask, bool is_last_reader);
 void add_seal(step_list *list);
 void add_shift(step_list *list, shift_match match);

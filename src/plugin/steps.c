@@ -1,6 +1,6 @@
 #include "plugin/steps.h"
 
-#include "codec/numbers.h"
+#include "cache/mask.h"
 
 #include <stdlib.h>
 
@@ -85,6 +85,7 @@ void run_mask_begin(host_tensor *, int index, int, void *data) {
     if (index == 0) {
         const tq_mask_source source = mask_source_of(self->original);
         note_status(self->context, tq_mask_begin(self->mask, &source));
+        self->mask->column_bits = self->column_bits;
     }
 }
 

@@ -33,6 +33,7 @@ typedef struct {
         atomic_int next_chunk;
         struct {
             tq_mask *mask;
+            const uint64_t *column_bits; // that a GPU has made of its values, or nullptr
             atomic_int workers_done;
         };
         struct {

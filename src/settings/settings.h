@@ -16,7 +16,7 @@
 #define WEIGHTS_VARIABLE "TURBOQUANT_WEIGHTS"       // set if a model has TQ weights
 #define RPC_SERVER_VARIABLE "TURBOQUANT_RPC_SERVER" // set in an RPC server, whose allocations come with no names
 #define TRUSTED_VARIABLE "TURBOQUANT_TRUSTED_GGML"  // the version of a newer ggml that has passed the self-test
-#define SELF_TEST_VARIABLE "TURBOQUANT_SELF_TEST"   // makes the plug-in run that test, and print:
+#define SELF_TEST_VARIABLE "TURBOQUANT_SELF_TEST"   // makes the plug-in run that test on the named device, and print:
 #define SELF_TEST_LINE "turboquant-passed"
 #define PROBE_VARIABLE "TURBOQUANT_PROBE" // makes it print these lines as it loads, with tabs between fields:
 #define PROBE_HOST_LINE "turboquant-host" // ggml's version, its layout, 1 if it is newer than we know

@@ -34,7 +34,7 @@ typedef struct {
     float output[2 * SIZE];
 } layer_data;
 
-static void steps_are_ordered_by_events_and_wait_once_for_all_layers(void **) {
+static void steps_are_ordered_by_events_and_wait_only_to_seal(void **) {
     const tq_config config = {TQ_TURBO4, TQ_TURBO4, 1024, 1, SIZE, SIZE, .engine = new_name()};
     tq_cache *caches[LAYERS];
     for (int layer = 0; layer < LAYERS; layer++) {
@@ -42,7 +42,7 @@ static void steps_are_ordered_by_events_and_wait_once_for_all_layers(void **) {
     }
     rig *truth = rig_create((rig_options){.config = {TQ_TURBO4, TQ_TURBO4, 1024, 1, SIZE, SIZE, .engine = "scalar"}});
     void *stream = double_stream(1);
-    const tq_handover handover = {double_event(1), double_event(1)};
+    const tq_handover handover = {double_event(1), double_event(1), nullptr};
     const uintptr_t memory = double_memory(1, sizeof(layer_data));
     layer_data *staged = double_pinned((1 + LAYERS) * sizeof *staged);
     double_counts start = {};
@@ -76,7 +76,8 @@ static void steps_are_ordered_by_events_and_wait_once_for_all_layers(void **) {
         }
     }
     assert_true(caches[0]->slot_count < STEPS - TQ_SEAL_BATCH);
-    assert_in_range(double_count().waits - start.waits, PROMPT, 2 * PROMPT + 2); // the host's own, and ours
+    assert_in_range(double_count().waits - start.waits, PROMPT,
+                    PROMPT + PROMPT / TQ_SEAL_BATCH + 1); // the host's own, and ours
     assert_int_equal(double_count().allocations, start.allocations);
     for (int layer = 0; layer < LAYERS; layer++) {
         tq_cache_destroy(caches[layer]);
@@ -209,7 +210,7 @@ static void only_the_first_start_on_hip_compiles(void **) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test_teardown(steps_are_ordered_by_events_and_wait_once_for_all_layers, reset),
+        cmocka_unit_test_teardown(steps_are_ordered_by_events_and_wait_only_to_seal, reset),
         cmocka_unit_test_teardown(a_cache_takes_its_stated_size_and_gives_it_all_back, reset),
         cmocka_unit_test_teardown(a_device_that_fails_at_start_up_says_why, reset),
         cmocka_unit_test_teardown(the_check_at_start_up_catches_each_kernel_that_is_wrong, reset),

@@ -1,6 +1,8 @@
 // Checks the kernels of the GPU engine in $TEST_ENGINE against the CPU's, on the same codes. $TEST_GROUP sets the size
 // of a group, and an argument picks tests by a pattern.
+#include "cache/mask.h"
 #include "cache/statistics.h"
+#include "gpu/masks.h"
 #include "gpu/mirror.h"
 #include "gpu/open.h"
 #include "gpu/weights.h"
@@ -146,7 +148,9 @@ static void a_small_case_of_each_format_agrees_with_the_reference(void **) {
         options.config.heads = 1;
         rig *host = rig_create(options);
         host->cache->layout.window = host->cache->layout.frame_length = TQ_SEAL_BATCH;
+        host->period[0] = 1; // so that values get noise
         rig_fill(host, 1, 48, 24);
+        rig_step(host, 1, 1);
         rig_shift(host, 0, 20, 9, true);
         compare(host, 2);
         rig_destroy(host);
@@ -238,10 +242,111 @@ static void devices_with_little_local_memory_serve_large_heads_or_refuse_them(vo
     tq_cache *cache = nullptr;
     gpu->local_bytes = 32 << 10;
     check_case((rig_options){.config = {TQ_TURBO3, .key_size = 576, .value_size = 512, .values_in_keys = true}}, 0.25);
+    gpu->local_bytes = 24 << 10;
     const tq_status status =
         tq_cache_create(&(tq_config){TQ_TURBO3, TQ_TURBO3, 256, 1, 768, 768, .engine = gpu->name}, &cache);
     gpu->local_bytes = local_bytes;
     assert_int_equal(status, TQ_ERROR_ENGINE);
+}
+
+// ---- What policy is told ----
+
+// Two sequences, of which the first has a key far from the others and one that is NaN.
+static rig *rig_with_odd_keys(const char *engine, bool direct, bool foresees) {
+    rig *host =
+        rig_create((rig_options){.config = {TQ_TURBO3, TQ_TURBO3, .engine = engine}, .direct = direct, .sinks = true});
+    host->style[1] = 1;
+    rig_fill(host, 3, 70, 70);
+    host->key_factor[0] = 300;
+    rig_step(host, 1, 1);
+    host->key_factor[0] = NAN;
+    rig_step(host, 1, 1);
+    host->key_factor[0] = 1;
+    for (int step = 0; step < 3; step++) {
+        rig_step(host, step == 2 ? 1 : 3, 50);
+        if (!foresees) {
+            host->cache->mirror->answers.run_count = 0;
+        }
+    }
+    assert_ok(tq_settle(host->cache));
+    return host;
+}
+
+// Sums of up to 256 floats in another order differ by about 1e-6.
+static void the_gpu_measures_keys_and_queries_as_the_cpu_does(void **) {
+    for (int direct = 0; direct < 2; direct++) {
+        rig *hosts[2] = {rig_with_odd_keys("scalar", false, true), rig_with_odd_keys(gpu->name, direct, true)};
+        const tq_cache *expected = hosts[0]->cache;
+        const tq_cache *found = hosts[1]->cache;
+        const size_t floats = energy_bytes(found) / sizeof(float);
+        assert_true(expected->frames_in_use > 0);
+        assert_below(relative_distance(tq_fitted_mean(found, 0), tq_fitted_mean(expected, 0), floats), 1e-5);
+        assert_below(relative_distance(tq_fitted_variance(found, 0), tq_fitted_variance(expected, 0), floats), 1e-5);
+        uint8_t *kept[2];
+        tq_mirror *mirror = move_to_cpu(hosts[1]->cache, kept);
+        for (int entry = 0; entry < 2; entry++) {
+            assert_below(
+                relative_distance(tq_query_energy(found, entry, 0), tq_query_energy(expected, entry, 0), floats), 1e-5);
+        }
+        move_to_gpu(hosts[1]->cache, mirror, kept);
+        for (int cell = 0; cell < found->layout.cells; cell++) {
+            assert_int_equal(tq_slot_of(found, cell), tq_slot_of(expected, cell));
+        }
+        rig_destroy(hosts[0]);
+        rig_destroy(hosts[1]);
+    }
+}
+
+static void a_run_that_was_not_foreseen_gets_the_same_frame(void **) {
+    rig *foreseen = rig_with_odd_keys(gpu->name, true, true);
+    rig *asked_late = rig_with_odd_keys(gpu->name, true, false);
+    assert_int_equal(asked_late->cache->frame_end, foreseen->cache->frame_end);
+    assert_memory_equal(asked_late->cache->frame_data, foreseen->cache->frame_data,
+                        (size_t)foreseen->cache->frame_end * foreseen->cache->layout.frame_bytes);
+    rig_destroy(foreseen);
+    rig_destroy(asked_late);
+}
+
+// The columns start with a tile, start inside a word, are a list of cells, or have a bias.
+static void a_mask_comes_back_as_the_same_bits_unless_it_has_a_bias(void **) {
+    enum { SLICES = 2, ROWS = 3, COLUMNS = 150, STRIDE = 157 };
+    static tq_half values[SLICES][ROWS][STRIDE];
+    int32_t cells[SLICES][COLUMNS];
+    for (int i = 0; i < SLICES * ROWS * STRIDE; i++) {
+        values[i / STRIDE / ROWS][i / STRIDE % ROWS][i % STRIDE] = tq_mix((uint64_t)i) % 3 ? 0 : TQ_HALF_MINUS_INFINITY;
+        cells[i % SLICES][i % STRIDE % COLUMNS] =
+            i % STRIDE % COLUMNS < 140 ? i % STRIDE % COLUMNS * 3 + i % SLICES : -1;
+    }
+    tq_mask *masks[2];
+    assert_ok(tq_mask_create(&masks[0]));
+    assert_ok(tq_mask_create(&masks[1]));
+    for (int kind = 0; kind < 4; kind++) {
+        const tq_mask_source source = {SLICES,
+                                       ROWS,
+                                       COLUMNS,
+                                       values[0][0],
+                                       STRIDE,
+                                       (size_t)ROWS * STRIDE,
+                                       kind == 2 ? cells[0] : nullptr,
+                                       kind == 1 ? 37 : 0,
+                                       256};
+        uint64_t bits[SLICES * ROWS * (COLUMNS / 64 + 2)];
+        values[1][2][COLUMNS - 1] = kind == 3 ? tq_float_to_half(-1) : 0;
+        tq_gpu_enter(gpu);
+        assert_true(tq_gpu_stage(gpu, &(tq_gpu_launch){}, 0, values, sizeof values));
+        const uint32_t mark =
+            tq_gpu_read_mask(gpu, &source, (tq_gpu_place){gpu->staged[0].memory, 0}, bits, (tq_handover){});
+        tq_gpu_leave(gpu);
+        assert_int_equal(tq_gpu_await_mask(gpu, &source, bits, mark), kind != 3);
+        for (int i = 0; i < 2; i++) {
+            assert_ok(tq_mask_begin(masks[i], &source));
+            masks[i]->column_bits = i ? bits : nullptr;
+            tq_mask_load(masks[i], (tq_worker){nullptr, 0, 1});
+        }
+        assert_memory_equal(masks[1]->bits, masks[0]->bits, masks[0]->token_words * SLICES * ROWS * sizeof *bits);
+    }
+    tq_mask_destroy(masks[0]);
+    tq_mask_destroy(masks[1]);
 }
 
 // ---- Weights ----
@@ -321,6 +426,46 @@ static void weights_agree_with_their_decoded_rows(void **) {
     }
 }
 
+// More rows and vectors than one call of the host takes. f16 rounds a weight by at most 2^-11.
+static void a_host_multiplies_a_large_batch_by_rows_and_by_vectors(void **) {
+    enum { TALL = 1600, BATCH = 2100 };
+    const tq_matrix_shape shape = {TQ4_1S, TALL, 1};
+    static float rows[TALL][TQ_BLOCK];
+    static float inputs[BATCH][TQ_BLOCK];
+    static uint8_t blocks[TALL * TQ_CARRIER_BLOCK_BYTES];
+    static uint8_t tensor[sizeof blocks];
+    for (int i = 0; i < BATCH * TQ_BLOCK; i++) {
+        rows[i / TQ_BLOCK % TALL][i % TQ_BLOCK] = gaussian((uint64_t)i);
+        inputs[i / TQ_BLOCK][i % TQ_BLOCK] = gaussian(~(uint64_t)i);
+    }
+    gpu->engine.encode_weights(TQ4_1S, rows[0], TALL, TQ_BLOCK, nullptr, blocks);
+    tq_blocks_decode(TQ4_1S, blocks, TALL, rows[0]);
+    for (size_t row = 0; row < TALL; row += TQ_GROUP) {
+        tq_group_pack((tq_group){TQ4_1S, blocks + row * tq_block_bytes(TQ4_1S), TQ_GROUP, 1},
+                      tensor + tq_group_offset(shape, 0, row));
+    }
+    float *found = fresh(nullptr, BATCH, sizeof(float[TALL]));
+    const tq_weights_job job = {.shape = {.inputs = dense(BATCH, 1, sizeof inputs[0]),
+                                          .outputs = dense(BATCH, 1, sizeof(float[TALL])),
+                                          .blocks = 1,
+                                          .rows = TALL,
+                                          .slices = {1, 1}},
+                                .inputs = inputs,
+                                .outputs = found};
+    tq_gpu_weights weights;
+    assert_ok(tq_gpu_weights_load(gpu, shape, 1, tensor, &weights));
+    assert_ok(tq_gpu_multiply_widened(&weights, job));
+    for (size_t vector = 0; vector < BATCH; vector++) {
+        float expected[TALL];
+        for (int row = 0; row < TALL; row++) {
+            expected[row] = gpu->engine.dot(rows[row], inputs[vector], TQ_BLOCK);
+        }
+        assert_below(relative_distance(found + vector * TALL, expected, TALL), 0x1p-11);
+    }
+    tq_gpu_weights_release(&weights);
+    free(found);
+}
+
 int main(int argc, char **argv) {
     const char *engine = getenv("TEST_ENGINE");
     const char *group = getenv("TEST_GROUP");
@@ -341,7 +486,11 @@ int main(int argc, char **argv) {
         cmocka_unit_test(a_round_with_many_frames_and_bases_agrees_with_the_reference),
         cmocka_unit_test(another_sequences_window_changes_no_bit),
         cmocka_unit_test(devices_with_little_local_memory_serve_large_heads_or_refuse_them),
+        cmocka_unit_test(the_gpu_measures_keys_and_queries_as_the_cpu_does),
+        cmocka_unit_test(a_run_that_was_not_foreseen_gets_the_same_frame),
+        cmocka_unit_test(a_mask_comes_back_as_the_same_bits_unless_it_has_a_bias),
         cmocka_unit_test(weights_agree_with_their_decoded_rows),
+        cmocka_unit_test(a_host_multiplies_a_large_batch_by_rows_and_by_vectors),
     };
     cmocka_set_test_filter(argc > 1 ? argv[1] : nullptr);
     return cmocka_run_group_tests(tests, nullptr, nullptr);

@@ -5,9 +5,10 @@
 #include "codec/basis_view.h"
 #include "gpu/arguments.h"
 
-// These loops mostly run once, and unrolling one would cost a division for its count.
+// These loops mostly run once, and unrolling one would cost a division for its count. A compiler that knew the first
+// item to be constant would keep all that follows from it in registers, through every round of attention.
 // NOLINTNEXTLINE(bugprone-macro-parentheses)
-#define FOR_THREADS(item, count) TQ_ROLLED for (int item = tq_thread(); item < (count); item += tq_threads())
+#define FOR_THREADS(item, count) TQ_ROLLED for (int item = tq_opaque(tq_thread()); item < (count); item += tq_threads())
 
 // PoCL copies all the code that follows a barrier which may be skipped, and then takes hours. So loops with barriers
 // run at least once, and a step with nothing to do is skipped only elsewhere. Running it anyway must do no harm.
@@ -28,6 +29,8 @@ typedef struct {
     TQ_GLOBAL uint8_t *input1;
     TQ_GLOBAL uint8_t *input2;
     TQ_GLOBAL uint8_t *input3;
+    TQ_GLOBAL uint8_t *input4;
+    TQ_GLOBAL uint8_t *input5;
     TQ_GLOBAL uint8_t *output;
     TQ_LOCAL uint32_t *shared;
     tq_gpu_arguments given;
@@ -41,6 +44,22 @@ typedef struct __attribute__((aligned(16))) {
 typedef struct __attribute__((aligned(16))) {
     float a, b, c, d;
 } four_floats;
+
+static inline four_floats added(four_floats sum, four_floats more, float factor) {
+    const four_floats result = {sum.a + more.a * factor, sum.b + more.b * factor, sum.c + more.c * factor,
+                                sum.d + more.d * factor};
+    return result;
+}
+
+static inline four_words eight_halves(const float *x, float factor) {
+    uint32_t pairs[4];
+    TQ_UNROLL
+    for (int i = 0; i < 4; i++) {
+        pairs[i] = tq_float_to_half(x[2 * i] * factor) | (uint32_t)tq_float_to_half(x[2 * i + 1] * factor) << 16;
+    }
+    const four_words halves = {pairs[0], pairs[1], pairs[2], pairs[3]};
+    return halves;
+}
 
 static inline uint32_t word_of(four_words words, int index) {
     return index == 0 ? words.a : index == 1 ? words.b : index == 2 ? words.c : words.d;
@@ -105,7 +124,7 @@ static inline TQ_GLOBAL const tq_frame *frame_of(const call *c, int frame) {
 static inline TQ_GLOBAL float *frame_head_of(const call *c, int frame, int head) {
     const tq_gpu_cache *cache = &c->given.cache;
     return (TQ_GLOBAL float *)(c->tables + cache->frame_data + (uint64_t)frame * cache->frame_bytes +
-                               head * (cache->frame_bytes / cache->heads));
+                               head * cache->frame_head_bytes);
 }
 
 static inline TQ_GLOBAL uint8_t *mean_of(const call *c, int frame, int head) {
@@ -115,10 +134,9 @@ static inline TQ_GLOBAL uint8_t *mean_of(const call *c, int frame, int head) {
 static inline tq_basis basis_of(const call *c, int frame, int head) {
     const tq_gpu_cache *cache = &c->given.cache;
     const uint64_t start = cache->bases + (uint64_t)frame_of(c, frame)->basis * cache->basis_bytes;
-    return tq_basis_view(c->tables + start + head * tq_basis_bytes(cache->keys.size), cache->keys.size);
+    return tq_basis_view(c->tables + start + head * cache->basis_head_bytes, cache->keys.size);
 }
 
 static inline float value_unit(const call *c, int band) {
-    const tq_side_layout *values = &c->given.cache.values;
-    return band < values->planes % tq_bands(values) ? c->given.cache.wide_unit : 1.0F;
+    return band < c->given.cache.wide_bands ? c->given.cache.wide_unit : 1.0F;
 }

@@ -11,12 +11,12 @@
 #define FOR_ROWS(row) TQ_UNROLL for (int row = 0; row < s->rows; row++) // NOLINT(bugprone-macro-parentheses)
 #define FOR_EIGHT(i) TQ_UNROLL for (int i = 0; i < 8; i++)              // NOLINT(bugprone-macro-parentheses)
 
-// In a round of tiles, each cell has a word that says what its score still lacks: its frame's number while the mean is
-// missing, with UNDOTTED while the codes are too, and then SCORED. In the window the word is the cell's slot.
+// A frame is offered for scoring by its number, with UNDOTTED if the codes of the cell that offers it are not scored
+// yet.
 #define UNDOTTED 0x40000000U
-#define SCORED 0xFFFFFFFFU
+#define NO_OFFER 0xFFFFFFFFU
 
-enum { CACHE_LINE = 128 };
+enum { CACHE_LINE = 128, TILE_LANES = 16 };
 
 // The same in all threads.
 typedef struct {
@@ -34,10 +34,12 @@ typedef struct {
     int first; // of the round: a tile, or an index in the list of seen slots
     int end;   // of the split, likewise
     int parts;
+    int band_shares;  // threads that score the same cells, each into a copy of the scores; more than 1 in a short round
+    int rounds_added; // to the result so far; rounds in which no cell is seen are passed over
 } state;
 
 static inline int group_of(const state *s) {
-    return s->c->given.attention.heads / s->c->given.cache.heads;
+    return s->c->given.attention.group;
 }
 
 static inline int query_head_of(const state *s, int row) {
@@ -46,6 +48,30 @@ static inline int query_head_of(const state *s, int row) {
 
 static inline int token_of(const state *s, int row) {
     return TQ_MIN(s->first_row + row, s->last_row) / group_of(s);
+}
+
+// `chunk` is counted within the launch.
+static inline state state_of_chunk(const call *c, int chunk) {
+    const tq_gpu_attention *attention = &c->given.attention;
+    const int context = (attention->first_chunk + chunk) / attention->chunks;
+    state s;
+    s.c = c;
+    s.slice = context / c->given.cache.heads;
+    s.head = context % c->given.cache.heads;
+    s.first_row = (attention->first_chunk + chunk) % attention->chunks * attention->chunk_rows;
+    s.last_row = attention->tokens * group_of(&s) - 1;
+    s.size = c->given.cache.shared + c->given.cache.keys.size;
+    s.rows = s.shift = s.first = s.end = s.parts = 0;
+    s.basis = TQ_NONE;
+    s.band_shares = 1;
+    s.rounds_added = 0;
+    s.in_window = false;
+    return s;
+}
+
+// What a group of attention leaves for one of its rows. The groups of a chunk's splits are neighbours.
+static inline TQ_GLOBAL float *partial_of(const call *c, int group, int row) {
+    return scratch_of(c) + (group * c->given.attention.chunk_rows + row) * tq_gpu_partial_floats(&c->given.cache);
 }
 
 static inline int span_edge(const call *c, int slice, int which) {
@@ -90,10 +116,6 @@ static inline TQ_LOCAL float *scores_of(const state *s, int part, int row) {
     return FLOATS(scores) + (part * s->rows + row) * TQ_PART_STRIDE;
 }
 
-static inline TQ_LOCAL uint32_t *tags_of(const state *s, int part) {
-    return WORDS(tags) + part * TQ_PART_STRIDE;
-}
-
 // The places of a part that some row sees.
 static inline uint32_t seen_by_any(const state *s, int part) {
     uint32_t seen = 0;
@@ -105,13 +127,13 @@ static inline uint32_t seen_by_any(const state *s, int part) {
 
 // For a side that is held as rows.
 static inline TQ_GLOBAL const uint8_t *row_at(const state *s, int side, int part, int place) {
-    return s->in_window ? slot_row_of(s->c, side, s->head, (int)tags_of(s, part)[place])
+    return s->in_window ? slot_row_of(s->c, side, s->head, seen_slot_at(s, part, place).slot)
                         : tile_row_of(s->c, side, s->head, sealed_cell_at(s, part, place));
 }
 
 // Offers a cell's frame for the next pass. Each entry keeps its least offer, so frames whose codes are scored go first.
 static inline void offer_frame(const state *s, int table, uint32_t pending, uint32_t *offered) {
-    if (pending != SCORED && pending != *offered) {
+    if (pending != NO_OFFER && pending != *offered) {
         tq_atomic_min(WORDS(frames) + table * TQ_FRAME_ENTRIES + pending % TQ_FRAME_ENTRIES, pending);
         *offered = pending;
     }
@@ -123,7 +145,6 @@ static inline void look_at_slots(const state *s, int part, int place, uint32_t *
         const tq_gpu_seen_slot entry = seen_slot_at(s, part, place + i);
         const uint32_t exists = s->first + part * TQ_PART + place + i < s->end;
         const uint32_t column = (uint32_t)column_of(s, entry.cell);
-        tags_of(s, part)[place + i] = (uint32_t)entry.slot;
         tq_prefetch(slot_row_of(s->c, KEYS, s->head, entry.slot));
         tq_prefetch(slot_row_of(s->c, VALUES, s->head, entry.slot));
         FOR_ROWS(row) {
@@ -137,7 +158,7 @@ static inline void look_at_sealed_cells(const state *s, int part, int place, uin
     tq_tag tags[8];
     uint32_t sealed = 0;
     uint32_t any = 0;
-    uint32_t offered = SCORED;
+    uint32_t offered = NO_OFFER;
     FOR_EIGHT(i) {
         tags[i] = tag_of(s->c, first_cell + i);
         sealed |= (uint32_t)!tq_tag_is_slot(tags[i]) << i;
@@ -147,26 +168,33 @@ static inline void look_at_sealed_cells(const state *s, int part, int place, uin
         any |= seen[row];
     }
     FOR_EIGHT(i) {
-        const bool has_codes = any >> i & 1 && tags[i] != TQ_TAG_EMPTY && s->c->given.cache.keys.format != TQ_HALVES;
-        const uint32_t pending = has_codes ? tags[i] | UNDOTTED : SCORED;
-        tags_of(s, part)[place + i] = pending;
-        offer_frame(s, 0, pending, &offered);
+        if (any >> i & 1 && tags[i] != TQ_TAG_EMPTY && s->c->given.cache.keys.format != TQ_HALVES) {
+            offer_frame(s, 0, tags[i] | UNDOTTED, &offered);
+        }
     }
-    // The 16 items of a tile ask for its codes, which then arrive while the queries are being coded.
+    // The items of a tile ask for its first codes, which then arrive while the queries are being coded. Later ones are
+    // asked for a turn ahead, since all that the GPU's groups have before them may not fit in its cache.
+    const bool takes_all = s->band_shares > 2;
+    const uint32_t first_line = (uint32_t)(4 * (part & 3) + place / 8) * CACHE_LINE;
     TQ_UNROLL
     for (int side = KEYS; side <= VALUES; side++) {
-        const uint32_t bytes = any ? side_of(s->c, side).tile_bytes : 0;
+        uint32_t bytes = side_of(s->c, side).tile_bytes;
+        if (!takes_all && side == KEYS) {
+            bytes = TQ_MIN(bytes, (uint32_t)s->band_shares * TILE_LANES * CACHE_LINE);
+        } else if (!takes_all && part >= TQ_PARTS) {
+            bytes = TQ_TILE; // the scales
+        }
         TQ_ROLLED
-        for (uint32_t at = (uint32_t)(4 * (part & 3) + place / 8) * CACHE_LINE; at < bytes; at += 16 * CACHE_LINE) {
+        for (uint32_t at = first_line; any && at < bytes; at += TILE_LANES * CACHE_LINE) {
             tq_prefetch(tile_of(s->c, side, s->head, tile_of_part(s, part)) + at);
         }
     }
 }
 
-// Notes which rows see each cell of the round, and clears the scores. Returns whether any sees any.
-static inline bool look_at_round(const state *s, int round) {
-    TQ_LOCAL uint32_t *visible = s->c->shared + round % 2;
-    const four_floats zeros = {0, 0, 0, 0};
+// Notes which rows see each cell of the round, and clears the scores. Returns whether any sees any. Rounds take turns
+// at two flags, since a thread may start the next before all have read this one's.
+static inline bool look_at_round(const state *s, int flag) {
+    TQ_LOCAL uint32_t *visible = s->c->shared + flag;
     FOR_THREADS(item, 4 * s->parts) {
         const int part = item >> 2;
         const int byte = item & 3;
@@ -178,16 +206,22 @@ static inline bool look_at_round(const state *s, int round) {
             look_at_sealed_cells(s, part, 8 * byte, seen);
         }
         FOR_ROWS(row) {
-            TQ_LOCAL four_floats *scores = (TQ_LOCAL four_floats *)scores_of(s, part, row) + 2 * byte;
-            scores[0] = zeros;
-            scores[1] = zeros;
             ((TQ_LOCAL uint8_t *)(WORDS(seen) + part * s->rows + row))[byte] = (uint8_t)seen[row];
             any |= seen[row];
         }
         if (any) {
-            *visible = (uint32_t)round + 1;
+            *visible = (uint32_t)s->first + 1;
         }
     }
+    FOR_THREADS(item, 4 * s->parts * s->band_shares) {
+        const four_floats zeros = {0, 0, 0, 0};
+        FOR_ROWS(row) {
+            TQ_LOCAL four_floats *scores = (TQ_LOCAL four_floats *)scores_of(s, item >> 2, row) + 2 * (item & 3);
+            scores[0] = zeros;
+            scores[1] = zeros;
+        }
+        WORDS(pending)[item] = ~0U;
+    }
     tq_barrier();
-    return *visible == (uint32_t)round + 1;
+    return *visible == (uint32_t)s->first + 1;
 }

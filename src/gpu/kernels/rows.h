@@ -15,12 +15,12 @@ static inline tq_gpu_job job_at(const call *c, int index) {
     return LIST_AT(tq_gpu_job, c->given.list)[c->given.number + index];
 }
 
-// Leaves the row in local memory as the window holds it.
-static inline void load_row(const call *c, int side, int head, int row, int size, TQ_LOCAL float *x) {
+// The caller waits before it reads the row.
+static inline void read_row(const call *c, int side, int head, int row, int size, TQ_LOCAL float *x) {
     const tq_gpu_rows rows = rows_of(c, side);
     FOR_THREADS(i, size) {
         if (rows.input >= 0) {
-            TQ_GLOBAL const uint8_t *start = (rows.input == 0 ? c->input0 : c->input1) + row * rows.row_bytes;
+            TQ_GLOBAL const uint8_t *start = (rows.input == 0 ? c->input4 : c->input5) + row * rows.row_bytes;
             const uint32_t place = head * rows.head_stride + rows.offset + i;
             x[i] = rows.is_half ? stored_channel(start, true, 0, (int)place) : ((TQ_GLOBAL const float *)start)[place];
         } else if (rows.input == TQ_FROM_SLOTS) {
@@ -29,28 +29,38 @@ static inline void load_row(const call *c, int side, int head, int row, int size
             x[i] = 0;
         }
     }
-    tq_barrier();
-    rotate_values(x, 1, 0, rows.input >= 0 && size > 0 ? rotated_size(c, side) : 0, false);
 }
 
-// Each thread changes only the numbers that it has stored itself.
-static inline void clear_label_bits(const call *c, int head, TQ_GLOBAL uint8_t *key, int size) {
-    FOR_THREADS(i, tq_labelled_channels(c->given.cache.shared, size, head)) {
-        ((TQ_GLOBAL uint16_t *)key)[i] &= 0xFFFE;
+// Brings a row that has been read into the form that the window holds it in.
+static inline void rotate_row(const call *c, int side, int size, TQ_LOCAL float *x) {
+    tq_barrier();
+    rotate_values(x, 1, 0, rows_of(c, side).input >= 0 && size > 0 ? rotated_size(c, side) : 0, false);
+}
+
+static inline void store_key_in_slot(const call *c, int head, TQ_GLOBAL uint8_t *stored, int channel, float number) {
+    const bool is_labelled = channel < tq_labelled_channels(c->given.cache.shared, c->given.cache.keys.size, head);
+    ((TQ_GLOBAL uint16_t *)stored)[channel] = tq_float_to_half(number) & (is_labelled ? 0xFFFE : 0xFFFF);
+}
+
+// Writes one head of a given row to its slot, if `wanted`. `x` has room for the key and the value.
+static inline void write_head(const call *c, int head, int row, int slot, bool wanted, TQ_LOCAL float *x) {
+    const int key_size = wanted && rows_of(c, KEYS).input != TQ_FROM_NOWHERE ? c->given.cache.keys.size : 0;
+    const int value_size = wanted && rows_of(c, VALUES).input != TQ_FROM_NOWHERE ? c->given.cache.values.size : 0;
+    TQ_LOCAL float *value = x + key_size;
+    read_row(c, KEYS, head, row, key_size, x);
+    read_row(c, VALUES, head, row, value_size, value);
+    rotate_row(c, VALUES, value_size, value);
+    FOR_THREADS(i, key_size) {
+        store_key_in_slot(c, head, slot_row_of(c, KEYS, head, slot), i, x[i]);
     }
+    store_row(value, slot_row_of(c, VALUES, head, slot), rows_are_halves(c, VALUES), value_size);
 }
 
 // The list has a slot for each given row.
 static inline void run_write(const call *c) {
-    const int side = tq_group_number() % 2;
-    const int head = tq_group_number() / 2 % c->given.cache.heads;
-    const int row = tq_group_number() / 2 / c->given.cache.heads;
-    const int size = rows_of(c, side).input == TQ_FROM_NOWHERE ? 0 : side_of(c, side).size;
-    TQ_LOCAL float *x = (TQ_LOCAL float *)c->shared;
-    TQ_GLOBAL uint8_t *stored = slot_row_of(c, side, head, LIST_AT(int32_t, c->given.list)[row]);
-    load_row(c, side, head, row, size, x);
-    store_row(x, stored, rows_are_halves(c, side), size);
-    clear_label_bits(c, head, stored, side == KEYS ? size : 0);
+    const int row = tq_group_number() / c->given.cache.heads;
+    write_head(c, tq_group_number() % c->given.cache.heads, row, LIST_AT(int32_t, c->given.list)[row], true,
+               (TQ_LOCAL float *)c->shared);
 }
 
 // Copies whole slots. None is both read and written.
@@ -125,7 +135,8 @@ static inline void run_prepare(const call *c) {
     const int frame = in_frame ? job.frame : 0;
     TQ_LOCAL float *x = (TQ_LOCAL float *)c->shared;
     TQ_LOCAL float *coded = x + size;
-    load_row(c, side, head, job.row, size, x);
+    read_row(c, side, head, job.row, size, x);
+    rotate_row(c, side, size, x);
     store_row(x, tile_row_of(c, side, head, job.cell), rows_are_halves(c, side), as_row ? size : 0);
     code_key(c, basis_of(c, frame, head), x, -frame_of(c, frame)->shift, coded, in_frame ? size : 0);
     const int members = side == VALUES && !as_row && size > 0 ? job.group_jobs : 0;
@@ -219,7 +230,11 @@ static inline void run_turn(const call *c) {
     }
     tq_barrier();
     FOR_THREADS(i, size) {
-        ((TQ_GLOBAL uint16_t *)stored)[i] = tq_float_to_half(turned_key(c, key, i, job.row));
+        const float turned = turned_key(c, key, i, job.row);
+        if (tq_tag_is_slot(tag)) {
+            store_key_in_slot(c, head, stored, i, turned);
+        } else {
+            ((TQ_GLOBAL uint16_t *)stored)[i] = tq_float_to_half(turned);
+        }
     }
-    clear_label_bits(c, head, stored, tq_tag_is_slot(tag) ? size : 0);
 }

@@ -1,6 +1,6 @@
 // Turns a round's scores into weights, where they lie. Scores are in octaves.
 //
-// Values that are rows get floats. Value planes get each weight, times its value's scale, in 15 bits of the heaviest in
+// Values that are rows get f16. Value planes get each weight, times its value's scale, in 15 bits of the heaviest in
 // its part: eight words of high bytes, and eight of low ones. One byte would lose the many small weights beside a peak.
 #pragma once
 
@@ -117,17 +117,20 @@ static inline float weigh_part(const state *s, int part, int row) {
     if (has_value_planes(s)) {
         round_weights(s, part, row, seen, weights, &terms);
     } else {
-        FOR_EIGHT(i) {
-            const four_floats some = {weights[4 * i], weights[4 * i + 1], weights[4 * i + 2], weights[4 * i + 3]};
-            stored[i] = some;
+        TQ_UNROLL
+        for (int i = 0; i < TQ_PART / 8; i++) {
+            // Weights are scaled up, so that f16 holds the small ones too.
+            ((TQ_LOCAL four_words *)stored)[i] = eight_halves(weights + 8 * i, HEAVIEST_WEIGHT);
         }
+        terms.step = 1 / HEAVIEST_WEIGHT;
     }
     *terms_of(s, part, row) = terms;
     return top;
 }
 
-// Each row has two words for its largest score so far. `parity` says which is current.
-static inline void find_weights(const state *s, int parity) {
+// Each row has two words for its largest score so far. Rounds take turns at them.
+static inline void find_weights(const state *s) {
+    const int parity = s->rounds_added & 1;
     FOR_THREADS(item, TQ_MOST_PARTS * s->rows) {
         const int part = item / s->rows;
         const int row = item % s->rows;
@@ -144,22 +147,19 @@ static inline void find_weights(const state *s, int parity) {
             const four_floats tops = ((TQ_LOCAL const four_floats *)FLOATS(tops))[row * (TQ_MOST_PARTS / 4) + i];
             largest = fmaxf(fmaxf(largest, fmaxf(tops.a, tops.b)), fmaxf(tops.c, tops.d));
         }
-        const float fade = exp2f(before - largest);
-        float total = FLOATS(totals)[item] * fade;
         if (part < s->parts) {
             const float factor = exp2f(FLOATS(tops)[row * TQ_MOST_PARTS + part] - largest);
             terms_of(s, part, row)->step *= factor;
-            total += terms_of(s, part, row)->total * factor;
+            terms_of(s, part, row)->total *= factor;
         }
-        FLOATS(totals)[item] = total;
         if (part == 0) {
             FLOATS(largest)[2 * row + 1 - parity] = largest;
-            FLOATS(fades)[row] = fade;
+            FLOATS(fades)[row] = exp2f(before - largest);
         }
     }
     // The next round's cells offer their frames to an empty table.
     FOR_THREADS(entry, TQ_FRAME_ENTRIES) {
-        WORDS(frames)[entry] = SCORED;
+        WORDS(frames)[entry] = NO_OFFER;
     }
     tq_barrier();
 }

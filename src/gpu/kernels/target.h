@@ -7,7 +7,7 @@
 
 #define TQ_GLOBAL __global
 #define TQ_LOCAL __local
-#define TQ_ENTRY __kernel void
+#define TQ_ENTRY(groups) __kernel void
 #define TQ_LOCAL_PARAMETER , __local uint4 *local_memory
 #define TQ_LOCAL_DECLARATION
 #define inline __attribute__((always_inline)) inline
@@ -15,7 +15,9 @@
 #define tq_thread() ((int)get_local_id(0))
 #define tq_threads() ((int)get_local_size(0))
 #define tq_group_number() ((int)get_group_id(0))
-#define tq_barrier() barrier(CLK_LOCAL_MEM_FENCE)
+#define tq_barrier() barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
+#define tq_opaque(number) (number)
+#define tq_opaque_uniform(number) (number)
 #define tq_atomic_and atomic_and
 #define tq_atomic_or atomic_or
 #define tq_atomic_min atomic_min
@@ -62,7 +64,7 @@ static inline ushort tq_float_to_half(float value) {
 #if defined(__HIP__)
 
 // The default bound of 1024 threads leaves each too few registers.
-#define TQ_ENTRY extern "C" __attribute__((global, amdgpu_flat_work_group_size(1, 256))) void
+#define TQ_ENTRY(groups) extern "C" __attribute__((global, amdgpu_flat_work_group_size(1, 256))) void
 #define inline __attribute__((device, always_inline)) inline
 #define size_t __SIZE_TYPE__
 #define tq_thread() ((int)__builtin_amdgcn_workitem_id_x())
@@ -71,6 +73,8 @@ static inline ushort tq_float_to_half(float value) {
 #define tq_barrier()                                                                                                   \
     (__builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup"), __builtin_amdgcn_s_barrier(),                              \
      __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup"))
+#define TQ_REGISTER "+v"
+#define tq_opaque_uniform(number) (number) // it stays in a scalar register
 #define tq_atomic_and(word, bits) __atomic_fetch_and(word, bits, __ATOMIC_RELAXED)
 #define tq_atomic_or(word, bits) __atomic_fetch_or(word, bits, __ATOMIC_RELAXED)
 #define tq_atomic_min(word, value) __atomic_fetch_min(word, value, __ATOMIC_RELAXED)
@@ -97,12 +101,14 @@ static inline ushort tq_float_to_half(float value) {
 
 #else
 
-#define TQ_ENTRY extern "C" __attribute__((global)) void
+#define TQ_ENTRY(groups) extern "C" __attribute__((global, launch_bounds(TQ_USUAL_GROUP, groups))) void
 #define inline __attribute__((device, always_inline)) __inline__
 #define tq_thread() ((int)threadIdx.x)
 #define tq_threads() ((int)blockDim.x)
 #define tq_group_number() ((int)blockIdx.x)
 #define tq_barrier() __syncthreads()
+#define TQ_REGISTER "+r"
+#define tq_opaque_uniform tq_opaque
 #define tq_atomic_and atomicAnd
 #define tq_atomic_or atomicOr
 #define tq_atomic_min atomicMin
@@ -154,6 +160,13 @@ static inline unsigned short tq_float_to_half(float value) {
 }
 
 #endif
+
+// The same number, of which the compiler then knows nothing.
+static inline int tq_opaque(int number) {
+    asm volatile("" : TQ_REGISTER(number));
+    return number;
+}
+
 #endif
 
 #define int8_t signed char

@@ -364,7 +364,7 @@ static inline codes load_value_byte(const call *c, TQ_GLOBAL const uint8_t *tile
 }
 
 static inline int value_width(const call *c, int band) {
-    return TQ_MIN(tq_value_width(&c->given.cache.values, band), (int)MOST_VALUE_WIDTH);
+    return TQ_MIN(c->given.cache.narrow_width + (band < c->given.cache.wide_bands), (int)MOST_VALUE_WIDTH);
 }
 
 static inline float decoded_value(const call *c, int head, int cell, int channel) {

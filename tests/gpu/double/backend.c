@@ -91,6 +91,21 @@ static bool is_host(ggml_backend_buffer_type_t type) {
 
 // ---- Streams ----
 
+// As llama.cpp's state, which makes a stream when it is first needed. With DOUBLE_EARLY_STREAM it is made at once.
+typedef struct {
+    char name[48];
+    void *streams[16][8];
+} backend_state;
+
+static void *stream_of(ggml_backend_t backend) {
+    const int number = ((fake_device *)backend->device->context)->number;
+    void **stream = &((backend_state *)backend->context)->streams[number][0];
+    if (!*stream) {
+        *stream = double_stream(number);
+    }
+    return *stream;
+}
+
 static void require_own(ggml_backend_t backend, const struct ggml_tensor *tensor) {
     ggml_backend_buffer_t buffer = tensor->view_src ? tensor->view_src->buffer : tensor->buffer;
     GGML_ASSERT(buffer->buft == &((fake_device *)backend->device->context)->type);
@@ -99,13 +114,13 @@ static void require_own(ggml_backend_t backend, const struct ggml_tensor *tensor
 static void set_later(ggml_backend_t backend, struct ggml_tensor *tensor, const void *data, size_t offset,
                       size_t size) {
     require_own(backend, tensor);
-    double_upload((uintptr_t)tensor->data + offset, data, size, backend->context);
+    double_upload((uintptr_t)tensor->data + offset, data, size, stream_of(backend));
 }
 
 static void get_later(ggml_backend_t backend, const struct ggml_tensor *tensor, void *data, size_t offset,
                       size_t size) {
     require_own(backend, tensor);
-    double_download(data, (uintptr_t)tensor->data + offset, size, backend->context);
+    double_download(data, (uintptr_t)tensor->data + offset, size, stream_of(backend));
 }
 
 static bool copy_later(ggml_backend_t source, ggml_backend_t target, const struct ggml_tensor *from,
@@ -114,15 +129,15 @@ static bool copy_later(ggml_backend_t source, ggml_backend_t target, const struc
         return false;
     }
     void *copied = double_event(((fake_device *)source->device->context)->number);
-    double_copy((uintptr_t)to->data, (uintptr_t)from->data, ggml_nbytes(to), source->context);
-    double_record_event(copied, source->context);
-    double_wait_event(target->context, copied, 0);
+    double_copy((uintptr_t)to->data, (uintptr_t)from->data, ggml_nbytes(to), stream_of(source));
+    double_record_event(copied, stream_of(source));
+    double_wait_event(stream_of(target), copied, 0);
     free(copied);
     return true;
 }
 
 static void synchronize(ggml_backend_t backend) {
-    double_synchronize(backend->context);
+    double_synchronize(stream_of(backend));
 }
 
 // A node, then its sources.
@@ -151,17 +166,17 @@ static enum ggml_status compute(ggml_backend_t backend, struct ggml_cgraph *grap
                 copies->src[k - 1] = &copies[k];
             }
         }
-        double_enqueue(backend->context, run_node, copies);
+        double_enqueue(stream_of(backend), run_node, copies);
     }
     return GGML_STATUS_SUCCESS;
 }
 
 static void record_event(ggml_backend_t backend, ggml_backend_event_t event) {
-    double_record_event(event->context, backend->context);
+    double_record_event(event->context, stream_of(backend));
 }
 
 static void wait_event(ggml_backend_t backend, ggml_backend_event_t event) {
-    double_wait_event(backend->context, event->context, 0);
+    double_wait_event(stream_of(backend), event->context, 0);
 }
 
 static const char *backend_name(ggml_backend_t backend) {
@@ -170,6 +185,7 @@ static const char *backend_name(ggml_backend_t backend) {
 
 static void free_backend(ggml_backend_t backend) {
     synchronize(backend);
+    free(backend->context);
     free(backend);
 }
 
@@ -187,7 +203,11 @@ static ggml_backend_t start(ggml_backend_dev_t device, const char *) {
                                          .event_wait = wait_event};
     struct ggml_backend *made = malloc(sizeof *made);
     GGML_ASSERT(made);
-    *made = (struct ggml_backend){&guid, table, device, double_stream(((fake_device *)device->context)->number)};
+    *made = (struct ggml_backend){&guid, table, device, calloc(1, sizeof(backend_state))};
+    GGML_ASSERT(made->context);
+    if (getenv("DOUBLE_EARLY_STREAM")) {
+        stream_of(made);
+    }
     return made;
 }
 

@@ -6,6 +6,7 @@
 //   DOUBLE_MEMORY=MIB     the devices' memory
 //   DOUBLE_WRONG=KERNEL   that kernel does nothing
 //   DOUBLE_CRASH=1        loading the kernels ends the process
+//   DOUBLE_UNORDERED=1    a stream does not follow events
 #pragma once
 
 #include "gpu/arguments.h"
@@ -19,6 +20,8 @@ RUNTIME_CALLS(DOUBLE_DECLARE)
 
 typedef struct {
     long waits; // of the CPU for a stream or an event
+    long launches;
+    long bus_bytes; // copied between a device and ordinary memory
     long allocations;
     long live_allocations;
     long compilations;
@@ -26,6 +29,7 @@ typedef struct {
 } double_counts;
 
 TQ_EXPORT double_counts double_count(void);
+TQ_EXPORT long double_copies_on(void *stream);
 
 // For a host that shares the runtime, which needs no current device.
 TQ_EXPORT void *double_stream(int device);

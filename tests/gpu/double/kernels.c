@@ -12,12 +12,14 @@ static uint32_t *local_memory;
 #define TQ_UNROLL_16
 #define TQ_ROLLED
 #define TQ_LOCAL
-#define TQ_ENTRY static void
+#define TQ_ENTRY(groups) static void
 #define TQ_LOCAL_PARAMETER
 #define TQ_LOCAL_DECLARATION
 #define tq_thread() thread_number
 #define tq_threads() thread_count
 #define tq_group_number() group_number
+#define tq_opaque(number) (number)
+#define tq_opaque_uniform(number) (number)
 #define tq_barrier() (void)0
 #define tq_atomic_and(word, bits) (*(word) &= (bits))
 #define tq_atomic_or(word, bits) (*(word) |= (bits))
@@ -49,15 +51,16 @@ void double_run_kernel(tq_kernel kernel, unsigned groups, unsigned threads, size
 #define ENTRY_OF(name) tq_kernel_##name,
     // NOLINTNEXTLINE(readability-redundant-parentheses): typeof needs them
     static typeof(tq_kernel_write) *const entries[TQ_KERNELS] = {TQ_GPU_KERNELS(ENTRY_OF)};
-    const bool by_threads =
-        kernel == TQ_KERNEL_encode || kernel == TQ_KERNEL_prepare_inputs || kernel == TQ_KERNEL_look_up;
+    const bool by_threads = kernel == TQ_KERNEL_encode || kernel == TQ_KERNEL_prepare_inputs ||
+                            kernel == TQ_KERNEL_look_up || kernel == TQ_KERNEL_widen ||
+                            kernel == TQ_KERNEL_place_products || kernel == TQ_KERNEL_mask;
     thread_count = by_threads ? (int)threads : 1;
     local_memory = malloc(local_bytes);
     for (group_number = 0; local_memory && group_number < (int)groups; group_number++) {
         memset(local_memory, 0xFF, local_bytes);
         for (thread_number = 0; thread_number < thread_count; thread_number++) {
             entries[kernel](buffers[0], buffers[1], buffers[2], buffers[3], buffers[4], buffers[5], buffers[6],
-                            buffers[7], buffers[8], *arguments);
+                            buffers[7], buffers[8], buffers[9], buffers[10], *arguments);
         }
     }
     free(local_memory);

@@ -18,6 +18,7 @@ typedef struct {
     command *last;
     long queued;
     long finished;
+    long copies;
 } stream;
 
 // Also what a wait remembers of an event: later records do not change it.
@@ -40,6 +41,7 @@ static block blocks[MOST_BLOCKS];
 static stream streams[MOST_STREAMS];
 static int stream_count;
 static size_t device_bytes;
+static long commands_run; // other than following events, which takes no time
 static bool initialised;
 static thread_local int current = -1;
 static thread_local int last_error; // HIP keeps it until somebody asks
@@ -65,7 +67,13 @@ double_counts double_count(void) {
     return counts;
 }
 
+long double_copies_on(void *handle) {
+    return ((stream *)handle)->copies;
+}
+
 // ---- Streams and events ----
+
+static void reach_event(void *data);
 
 static void run_until(stream *queue, long position) {
     pthread_mutex_lock(&lock);
@@ -74,10 +82,20 @@ static void run_until(stream *queue, long position) {
         REQUIRE(next);
         queue->first = next->next;
         next->run(next->data);
+        commands_run += next->run != reach_event;
         queue->finished++;
         free(next->data);
         free(next);
     }
+    pthread_mutex_unlock(&lock);
+}
+
+// Counts a wait if there was work to wait for.
+static void wait_until(stream *queue, long position) {
+    pthread_mutex_lock(&lock);
+    const long before = commands_run;
+    run_until(queue, position);
+    counts.waits += commands_run > before;
     pthread_mutex_unlock(&lock);
 }
 
@@ -117,8 +135,7 @@ int double_create_stream(void **made, unsigned flags) {
 
 int double_synchronize(void *handle) {
     stream *queue = handle;
-    counts.waits += queue->finished < queue->queued;
-    run_until(queue, queue->queued);
+    wait_until(queue, queue->queued);
     MAY_FAIL()
     return 0;
 }
@@ -142,14 +159,15 @@ static void reach_event(void *data) {
 int double_wait_event(void *queue, void *mark, unsigned flags) {
     MAY_FAIL()
     REQUIRE(flags == 0);
-    double_enqueue(queue, reach_event, copy_of(mark, sizeof(event)));
+    if (!getenv("DOUBLE_UNORDERED")) {
+        double_enqueue(queue, reach_event, copy_of(mark, sizeof(event)));
+    }
     return 0;
 }
 
 void double_wait_for_event(void *handle) {
     const event *mark = handle;
-    counts.waits += mark->source && mark->source->finished < mark->position;
-    reach_event(handle);
+    wait_until(mark->source, mark->position);
 }
 
 // ---- Memory ----
@@ -243,6 +261,8 @@ static void run_transfer(void *data) {
 
 // A copy with memory that is not pinned makes the CPU wait.
 static int queue_transfer(transfer move, void *queue) {
+    ((stream *)queue)->copies++;
+    counts.bus_bytes += move.from && (move.from ^ move.to) >> 62 ? (long)move.bytes : 0;
     double_enqueue(queue, run_transfer, copy_of(&move, sizeof move));
     pthread_mutex_lock(&lock);
     const bool blocks_cpu = !block_with(move.to, move.bytes) || (move.from && !block_with(move.from, move.bytes));
@@ -306,6 +326,13 @@ int double_get_function(void **function, void *module, const char *name) {
     return 0;
 }
 
+// As on sm_86, which keeps 1 KiB of its local memory for each group.
+int double_count_residents(int *groups, void *function, int threads, size_t local_bytes) {
+    REQUIRE(function && threads > 0 && current >= 0);
+    *groups = (int)TQ_MIN((100 << 10) / (local_bytes + 1024), 4);
+    return 0;
+}
+
 static void run_kernel(void *data) {
     const kernel_launch *work = data;
     const char *wrong = getenv("DOUBLE_WRONG");
@@ -337,6 +364,7 @@ int double_launch(void *function, unsigned groups, unsigned groups_y, unsigned g
     for (int i = 0; i < TQ_BUFFERS; i++) {
         work.buffers[i] = *(const uintptr_t *)parameters[i];
     }
+    counts.launches++;
     double_enqueue(queue, run_kernel, copy_of(&work, sizeof work));
     return 0;
 }
@@ -347,6 +375,11 @@ int double_init(unsigned flags) {
     MAY_FAIL()
     REQUIRE(flags == 0);
     initialised = true;
+    return 0;
+}
+
+int double_get_version(int *version) {
+    *version = 12000;
     return 0;
 }
 

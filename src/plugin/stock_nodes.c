@@ -1,4 +1,4 @@
-#include "plugin/stock_attention.h"
+#include "plugin/stock_nodes.h"
 
 #include "plugin/host.h"
 
@@ -10,7 +10,7 @@ static void narrow(host_tensor *tensor, int dimension, int64_t first, int64_t co
 }
 
 // A tensor of its own over the memory of one slice of a source, or nullptr if the node has no such source.
-static host_tensor *take_slice(stock_attention *part, const host_tensor *whole, int source, int dimension, int slice) {
+static host_tensor *take_slice(stock_node *part, const host_tensor *whole, int source, int dimension, int slice) {
     const host_tensor *given = whole->src[source];
     if (!given) {
         return nullptr;
@@ -34,14 +34,30 @@ static host_tensor dense_at(tq_gpu_place place, host_buffer *buffer, int type, i
     return tensor;
 }
 
-void stock_attention_make(stock_attention *part, const host_tensor *whole, const tq_unpacked *work) {
-    const tq_gpu_pass *pass = &work->pass;
-    const int64_t group = whole->src[ATTEND_Q]->ne[2] / whole->src[ATTEND_K]->ne[2];
-    host_buffer *buffer = root_of(whole)->buffer;
-    part->node = dense_at(work->output, buffer, HOST_F32, whole->ne[0], pass->heads * group, pass->tokens);
+static void start_node(stock_node *part, const host_tensor *whole, host_tensor output) {
+    part->node = output;
     part->node.op = whole->op;
     part->node.flags = HOST_FLAG_COMPUTE;
     memcpy(part->node.op_params, whole->op_params, sizeof whole->op_params);
+}
+
+void stock_product_make(stock_node *part, const host_tensor *whole, const tq_widened *work) {
+    host_buffer *buffer = root_of(whole)->buffer;
+    start_node(part, whole, dense_at(work->output, buffer, HOST_F32, work->rows, work->vectors, 1));
+    part->sources[0] = dense_at(work->weights, buffer, HOST_F16, whole->src[0]->ne[0], work->rows, 1);
+    part->node.src[0] = &part->sources[0];
+    host_tensor *inputs = take_slice(part, whole, 1, 3, 0);
+    narrow(inputs, 1, work->first_vector, work->vectors);
+    if (inputs) {
+        inputs->nb[2] = inputs->nb[3] = inputs->nb[1] * (size_t)work->vectors;
+    }
+}
+
+void stock_attention_make(stock_node *part, const host_tensor *whole, const tq_unpacked *work) {
+    const tq_gpu_pass *pass = &work->pass;
+    const int64_t group = whole->src[ATTEND_Q]->ne[2] / whole->src[ATTEND_K]->ne[2];
+    host_buffer *buffer = root_of(whole)->buffer;
+    start_node(part, whole, dense_at(work->output, buffer, HOST_F32, whole->ne[0], pass->heads * group, pass->tokens));
     for (int source = ATTEND_K; source <= ATTEND_V; source++) {
         part->sources[source] = dense_at(source == ATTEND_K ? work->keys : work->values, buffer, HOST_F16,
                                          whole->src[source]->ne[0], pass->cells, pass->heads);
