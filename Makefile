@@ -51,14 +51,18 @@ ptx: gpu-tools
 	@cmake -DSOURCES=src -DOUTPUT=build -P cmake/join_kernels.cmake
 	"$(PYTHON)" tools/make_ptx.py build/kernels.cl src/gpu/kernels.ptx
 
-# A machine with no tools or network needs build/gpu-check, from `make gpu-check-programs` elsewhere, and PREBUILT=1.
+# A machine with no network needs build/gpu-check, from `make gpu-check-programs` elsewhere, and PREBUILT=1.
 gpu-check: $(if $(PREBUILT),,gpu-check-programs)
-	@sh tools/gpu_check.sh build/gpu-check "$$MODEL"
+	@sh tools/gpu_check.sh build/gpu-check $(STAGES)
 
 gpu-check-programs:
 	@sh tools/need.sh cc cmake cmocka
 	@$(call build,build,-DTQ_TESTS=ON) --target gpu_check_programs
 	@cmake --install build --component gpu_check --prefix build/gpu-check --strip >/dev/null
+	@PROGRAMS=none sh tools/host.sh "$(HOST)"
+	@mkdir -p build/gpu-check/python && cp -R "$(HOST)/source/gguf-py/gguf" build/gpu-check/python/
+	@test -f build/gpu-check/llama.cpp.tar.xz || \
+	    tar -cJf build/gpu-check/llama.cpp.tar.xz -C "$(HOST)/source" --exclude=./models --exclude=./docs --exclude=./media .
 
 test: test-library test-sanitizers test-host
 

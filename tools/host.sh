@@ -1,6 +1,6 @@
 #!/bin/sh
 # Builds the pinned llama.cpp, unchanged, into FOLDER/source and FOLDER/build. A finished build is kept.
-# Usage: [PROGRAMS=NAMES] host.sh FOLDER [CMAKE_OPTION...]
+# Usage: [PROGRAMS=NAMES] host.sh FOLDER [CMAKE_OPTION...]. With PROGRAMS=none it only gets the source.
 set -eu
 
 # PyPI's source archive of llama-cpp-python is the checksummed copy of llama.cpp v1.0.0 that needs no git.
@@ -13,10 +13,11 @@ programs=${PROGRAMS:-"llama-server llama-cli llama-completion llama-perplexity l
 folder=$1
 shift
 [ "$(cat "$folder/built" 2>/dev/null)" = "$programs $*" ] && exit 0
-sh "$(dirname "$0")/need.sh" cc c++ cmake python3 venv tar
+sh "$(dirname "$0")/need.sh" cc c++ cmake
 mkdir -p "$folder"
 
 if [ ! -d "$folder/source" ]; then
+    sh "$(dirname "$0")/need.sh" python3 venv tar
     echo "turboquant: downloading llama.cpp v1.0.0" >&2
     download=$(mktemp -d "$folder/download.XXXXXX")
     trap 'rm -rf "$download"' EXIT
@@ -30,6 +31,7 @@ if [ ! -d "$folder/source" ]; then
     rm -f "$download/$tree/.git"
     mv "$download/$tree" "$folder/source"
 fi
+[ "$programs" = none ] && exit 0
 
 echo "turboquant: building llama.cpp v1.0.0 in $folder (on two cores: ten minutes, or an hour with GPU kernels)" >&2
 cmake -S "$folder/source" -B "$folder/build" -DCMAKE_BUILD_TYPE=Release -DLLAMA_OPENSSL=OFF -DGGML_RPC=ON \

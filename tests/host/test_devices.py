@@ -2,12 +2,29 @@
 
 import json
 import re
+import subprocess
+import sys
 
 import models
 import pytest
-from harness import MODEL, Server, double_of, largest_move, on_real_text, perplexity, reports, run
+from harness import (
+    BUILD,
+    HOST,
+    MODEL,
+    PROJECT,
+    SOURCE,
+    Server,
+    double_of,
+    environment,
+    largest_move,
+    on_real_text,
+    perplexity,
+    reports,
+    run,
+)
 
 CUDA = double_of("cuda")
+OWN_STREAM = CUDA | {"DOUBLE_EARLY_STREAM": 1}  # which hides llama.cpp's from us
 STAGED = CUDA | {"TURBOQUANT_ENGINE": "cpu"}
 NO_ENGINE = CUDA | {"DOUBLE_KIND": "Vulkan"}
 PROMPT = [5 + i * i % 199 for i in range(700)]
@@ -27,7 +44,9 @@ def layers_by_device(log):
     return re.findall(r"layer +\d+ assigned to device (?:turbo4-turbo4@?)?(\w*)", log)
 
 
-@pytest.mark.parametrize("variables, engine", [(STAGED, None), (CUDA, "cuda"), (double_of("hip"), "hip")])
+@pytest.mark.parametrize(
+    "variables, engine", [(STAGED, None), (CUDA, "cuda"), (double_of("hip") | {"DOUBLE_EARLY_STREAM": 1}, "hip")]
+)
 def test_each_route_matches_the_cpu_over_two_gpus(variables, engine):
     alone, _ = perplexity("llama-perplexity", *on_real_text(context=512))
     split, log = perplexity("llama-perplexity", *on_real_text(context=512), env=variables)
@@ -80,6 +99,15 @@ def test_an_engine_that_fails_its_check_is_named_and_the_next_is_tried(deep):
     assert "gets the engine" in complete(deep, env=wrong | {"DOUBLE_INTEGRATED": 1}).stderr
 
 
+def test_streams_that_do_not_keep_in_step_are_caught_before_a_model_runs(deep, tmp_path):
+    fresh = CUDA | {"XDG_CACHE_HOME": tmp_path}
+    assert "does not work inside this llama.cpp" in complete(deep, env=fresh | {"DOUBLE_UNORDERED": 1}, status=2).stderr
+    assert "self-test" in run("doctor", env=fresh | {"DOUBLE_UNORDERED": 1}, status=1).stdout
+    assert not list(tmp_path.glob("turboquant/hosts/*"))
+    complete(deep, env=fresh)
+    assert len(list(tmp_path.glob("turboquant/hosts/*"))) == 2
+
+
 def test_a_driver_that_crashes_does_not_send_the_model_to_the_cpu(deep):
     assert "TURBOQUANT_ENGINE=cpu" in complete(deep, env=CUDA | {"DOUBLE_CRASH": 1}, status=1).stderr
 
@@ -95,7 +123,9 @@ def test_a_gpu_that_fails_or_fills_up_ends_the_run_with_its_cause(deep, variable
     assert advice in complete(deep, flags, "--ignore-eos", env=CUDA | variables, status=1).stderr
 
 
-@pytest.mark.parametrize("variables", [CUDA, STAGED, STAGED | {"TURBOQUANT_ENGINE": "cuda", "DOUBLE_KIND": "Vulkan"}])
+@pytest.mark.parametrize(
+    "variables", [CUDA, OWN_STREAM, STAGED, STAGED | {"TURBOQUANT_ENGINE": "cuda", "DOUBLE_KIND": "Vulkan"}]
+)
 def test_tq_weights_run_beside_a_gpu(deep, tmp_path, variables):
     model, cache = tmp_path / "tq.gguf", {"XDG_CACHE_HOME": tmp_path}
     run("quantize --tensor-type attn_v=q5_0 --token-embedding-type tq3_1s", deep, model, "TQ4_1S")
@@ -122,6 +152,18 @@ def test_the_benchmark_counts_a_routes_waits_and_transfers(deep, variables, rout
 def test_llama_bench_combines_lists_of_types_and_layers(deep):
     rows = json.loads(run("llama-bench -p 8 -n 0 -r 1 -o json -ctk f16,turbo3 -ngl 3,99 -m", deep, env=CUDA).stdout)
     assert sorted(row["devices"].count("turbo3") for row in rows) == [0, 0, 2, 3]
+
+
+def test_gpu_check_goes_from_a_random_model_to_its_times(tmp_path):
+    (tmp_path / "bin").symlink_to(BUILD / "bin")
+    shape = "--layers 2 --heads 4 --kv-heads 2 --head-size 64 --width 256 --hidden 256".split()
+    writer = [sys.executable, PROJECT / "bench/random_model.py", *shape, tmp_path / "random.gguf"]
+    subprocess.run(writer, env={"PYTHONPATH": SOURCE / "gguf-py"}, check=True)
+    variables = environment(CUDA | {"LLAMA": HOST / "bin", "DEPTHS": 0, "PROMPT_TOKENS": 256})
+    check = ["sh", PROJECT / "tools/gpu_check.sh", tmp_path, "host", "logits", "times"]
+    assert subprocess.run(check, env=variables).returncode == 0
+    report = (tmp_path / "report.txt").read_text()
+    assert re.search(r"engine: cuda.*on the GPU engine.*stock q4_0 +0 .*turbo3-turbo3 +0 +direct", report, re.DOTALL)
 
 
 def test_size_counts_the_scratch_and_the_batch_on_a_gpu():
