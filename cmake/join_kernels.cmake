@@ -1,4 +1,4 @@
-# Joins the GPU kernels and the headers that they share with the CPU into one source, which drivers compile at run time.
+# Joins the GPU kernels and the headers that they share with the CPU into one source, which is compiled to PTX or at run time.
 # Usage: cmake -DSOURCES=src -DOUTPUT=FOLDER -P join_kernels.cmake. Writes FOLDER/kernels.cl.
 cmake_minimum_required(VERSION 4.4)
 
