@@ -7,7 +7,7 @@
 enum {
     FEWEST_ROWS = 4,
     MOST_SHARES = 8,
-    WINDOW_SHARE = 8, // it gets up to one in so many of a long context's groups
+    PART_COST = 2, // 32 slots of the window take about as many instructions as so many tiles
     // Tiles that a compute unit reads in one launch, which takes it some tens of milliseconds. Windows resets a GPU
     // whose launch takes two seconds.
     TILES_PER_UNIT = 4096,
@@ -73,16 +73,16 @@ static tq_kernel kernel_for(const tq_gpu_attention *plan) {
     return plan->chunk_rows == FEWEST_ROWS ? TQ_KERNEL_attend4 : TQ_KERNEL_attend8;
 }
 
-// As many groups as the GPU holds at once, so that all start together and none waits for a second wave. A short context
-// is spread as thinly as it can be, since its time is mostly waiting.
+// As many groups as the GPU holds at once, so that all start together and none waits for a second wave. The window and
+// the tiles share them by their cost.
 static void plan_splits(tq_gpu *gpu, const tq_gpu_cache *cache, int chunks, int slots, tq_gpu_attention *plan) {
     const int groups = gpu->compute_units * tq_gpu_resident_groups(gpu, kernel_for(plan), local_words(cache, plan));
-    const bool is_short = (int64_t)chunks * (TQ_CEIL_DIV(slots, TQ_PART) + plan->mask_tiles) <= groups;
-    plan->split_slots =
-        TQ_PART * split_length(TQ_CEIL_DIV(slots, TQ_PART), chunks, is_short ? groups : groups / WINDOW_SHARE);
+    const int parts = TQ_CEIL_DIV(slots, TQ_PART);
+    const int window_groups =
+        (int)TQ_CEIL_DIV((int64_t)groups * PART_COST * parts, PART_COST * parts + plan->mask_tiles);
+    plan->split_slots = TQ_PART * split_length(parts, chunks, window_groups + chunks - 1);
     plan->window_splits = TQ_CEIL_DIV(slots, plan->split_slots);
-    plan->split_tiles =
-        split_length(plan->mask_tiles, chunks, TQ_MAX(groups - chunks * plan->window_splits, groups / 2));
+    plan->split_tiles = split_length(plan->mask_tiles, chunks, groups - chunks * plan->window_splits);
     plan->splits = plan->window_splits + TQ_CEIL_DIV(plan->mask_tiles, plan->split_tiles);
 }
 

@@ -101,9 +101,10 @@ bool finish_reads(staging *self) {
 }
 
 void *result_place(staging *self, const host_tensor *node) {
-    return is_readable(node)                                          ? node->data
-           : staging_area_fit(self, &self->result, ggml.nbytes(node)) ? self->result.data
-                                                                      : nullptr;
+    if (is_readable(node)) {
+        return node->data;
+    }
+    return staging_area_fit(self, &self->result, ggml.nbytes(node)) ? self->result.data : nullptr;
 }
 
 void send_result(staging *self, host_tensor *node) {
