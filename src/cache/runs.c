@@ -135,7 +135,7 @@ void tq_run_measure(const tq_cache *cache, const tq_run *run) {
 // gives the distance of the farthest corner of a box around the keys. That takes one or two of a frame's 15 octaves.
 static float farthest_key(const tq_cache *cache, const tq_run *run, int head, const float *mean, const float *weights) {
     const int size = cache->layout.keys.size;
-    float key[TQ_MAX_HEAD_SIZE];
+    float key[TQ_MAX_HEAD_SIZE] = {};
     if (cache->mirror) {
         const tq_half *bounds = cache->engine->mirror->measure(cache, run, head).bounds;
         for (int i = 0; i < size; i++, bounds += 2) {

@@ -111,9 +111,12 @@ static void hand_out_planes(const float *variances, int bands, int planes, uint1
         float best_gain = -1;
         for (int band = 0; band < bands; band++) {
             const int width = widths[band];
-            const float gain =
-                width < TQ_MAX_WIDTH ? variances[band] * (band_distortion(width) - band_distortion(width + 1)) : -1;
-            if (gain > best_gain) {
+            if (width == TQ_MAX_WIDTH) {
+                continue;
+            }
+            const float gain = variances[band] * (band_distortion(width) - band_distortion(width + 1));
+            // Even the NaN of a faulty GPU must choose a band that has room.
+            if (!(gain <= best_gain)) {
                 best = band;
                 best_gain = gain;
             }

@@ -211,7 +211,7 @@ static const char *live(trial *work, tq_cache *cache) {
         return "it packed the token that draws all attention";
     }
     // No band of the types below has fewer bits, and three rows in eight are precise.
-    const double codec_error = sqrt(tq_codebooks[3].distortion);
+    const double codec_error = sqrtf(tq_codebooks[3].distortion);
     for (tq_side side = TQ_KEYS; side <= TQ_VALUES; side++) {
         if (!agree(work->decoded[side], work->rows[side], CELLS * (size_t)row_length(work), codec_error)) {
             return "the rows that it gives back are not those that it was given";

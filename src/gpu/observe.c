@@ -211,7 +211,7 @@ tq_questions tq_gpu_list_questions(tq_cache *cache, const tq_attention *attentio
         return questions;
     }
     questions.ratings.count = cache->sample_count - counted;
-    if (questions.ratings.count > 0) {
+    if (attention && questions.ratings.count > 0) {
         answers->rating_floats = list_ratings(cache, attention->mask->source.tokens, cache->samples + counted,
                                               questions.ratings.count, &questions.ratings.list);
     }
@@ -334,7 +334,7 @@ tq_measured_keys tq_gpu_measure(const tq_cache *cache, const tq_run *run, int he
         found = nothing; // policy goes on to the end of its call, which then reports the failure
     }
     return (tq_measured_keys){
-        .usual_keys = (int)found[TQ_MEASURED_ARRAYS * size],
+        .usual_keys = (int)fminf(found[TQ_MEASURED_ARRAYS * size], TQ_LONGEST_RUN),
         .mean = found + TQ_MEASURED_MEAN * size,
         .variance = found + TQ_MEASURED_VARIANCE * size,
         .query_energy = found + TQ_MEASURED_ENERGY * size,

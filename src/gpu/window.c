@@ -54,29 +54,34 @@ static void move_rows(const tq_cache *cache, tq_gpu_launch *launch) {
     }
 }
 
-static void send_bytes(const tq_cache *cache, const uint8_t *first, const uint8_t *end) {
+static size_t offset_of(const tq_cache *cache, int slot, tq_side side) {
+    return (size_t)(tq_slot_row(cache, side, 0, slot) - cache->slot_rows);
+}
+
+static void send_bytes(const tq_cache *cache, size_t first, size_t end) {
     tq_gpu_place to = tq_mirror_place(cache, TQ_REGION_ROWS, 0);
-    to.offset += (size_t)(first - cache->slot_rows);
-    tq_gpu_upload(cache->mirror->gpu, to, first, (size_t)(end - first));
+    to.offset += first;
+    tq_gpu_upload(cache->mirror->gpu, to, cache->slot_rows + first, end - first);
 }
 
 // Neighbouring sides go in one copy.
 static void send_rows(const tq_cache *cache) {
-    const uint8_t *first = nullptr;
+    size_t first = 0;
+    bool in_run = false;
     for (int slot = 0; slot < cache->slot_count; slot++) {
         for (tq_side side = TQ_KEYS; side <= TQ_VALUES; side++) {
             bool *is_unsent = &cache->mirror->slots[slot].is_unsent[side];
-            if (*is_unsent && !first) {
-                first = tq_slot_row(cache, side, 0, slot);
-            } else if (!*is_unsent && first) {
-                send_bytes(cache, first, tq_slot_row(cache, side, 0, slot));
-                first = nullptr;
+            if (*is_unsent && !in_run) {
+                first = offset_of(cache, slot, side);
+            } else if (!*is_unsent && in_run) {
+                send_bytes(cache, first, offset_of(cache, slot, side));
             }
+            in_run = *is_unsent;
             *is_unsent = false;
         }
     }
-    if (first) {
-        send_bytes(cache, first, tq_slot_row(cache, TQ_KEYS, 0, cache->slot_count));
+    if (in_run) {
+        send_bytes(cache, first, offset_of(cache, cache->slot_count, TQ_KEYS));
     }
 }
 

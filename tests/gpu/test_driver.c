@@ -19,7 +19,8 @@ static const char *new_name(void) {
 }
 
 static bool is_hip(void) {
-    return strcmp(getenv("TEST_ENGINE"), "hip") == 0;
+    const char *engine = getenv("TEST_ENGINE");
+    return engine && strcmp(engine, "hip") == 0;
 }
 
 static int reset(void **) {
