@@ -95,7 +95,7 @@ def test_a_newer_host_is_tested_once_and_then_used(tiny, tmp_path):
 def test_a_self_test_that_was_killed_is_run_again(tiny, tmp_path):
     newer = altered_ggml(tmp_path, "1.4.0")
     program = tmp_path / "llama-completion"
-    program.write_text('#!/bin/sh\n[ "$TURBOQUANT_SELF_TEST$KILL" = 11 ] && kill -9 $$\nexec llama-completion "$@"\n')
+    program.write_text('#!/bin/sh\n[ "$TURBOQUANT_SELF_TEST$KILL" = CPU1 ] && kill -9 $$\nexec llama-completion "$@"\n')
     program.chmod(0o755)
     arguments = [program, COMPLETE.split(" ", 1)[1], tiny]
     assert "crashed in the self-test" in run(*arguments, env=newer | {"KILL": 1}, status=1).stderr
